@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from .store import ROW, StoreTable, Table
 from ..errors import reading, require
@@ -50,7 +51,8 @@ class AuthorsTable(Table):
             theirs = self._rows(rows)
             poses = theirs[self._pose_column].reshape(-1, 3, 17).swapaxes(1, 2)
             found["heatmaps"], found["pose"] = theirs["heatmap"], poses - poses[:, :1]
-            finite = np.isfinite(found["heatmaps"]).all((1, 2, 3)) & np.isfinite(poses).all((1, 2))
+            peaks = torch.from_numpy(found["heatmaps"]).amax((1, 2, 3)).numpy()  # a NaN anywhere makes its peak NaN
+            finite = np.isfinite(peaks) & np.isfinite(poses).all((1, 2))
             if not finite.all():
                 raise ValueError(f"row {rows[~finite][0]} of {self._table.name} is not finite")
         return found

@@ -117,14 +117,17 @@ def _list_files(subject: Path, part: str) -> dict[tuple[str, int, str], Path]:
 
 
 def _survey_subject(survey: Survey, split: str, folder: Path) -> None:
-    subject, missing, by_name = folder.name, survey.missing[split], {}
+    subject, by_name = folder.name, {}
     if not folder.is_dir():
         raise InputError(f"{subject}: the whole subject")
     files = {part: _list_files(folder, part) for part in _PARTS}
     for action, take in product(ACTIONS, (0, 1)):
         numbers = {number for found in files.values() for other, number, _ in found if other == action}
-        if (number := number_takes(subject, action, numbers).get(take)) is None:
-            missing.append(f"{subject} {action}: take {take}")
+        try:
+            number = number_takes(subject, action, numbers)[take]
+        except (KeyError, InputError):
+            present = ", ".join(f"'{action} {number}'" if number else f"'{action}'" for number in sorted(numbers))
+            survey.missing[split].append(f"{subject} {action}: take {take} of 0 and 1 (found {present or 'neither'})")
             continue
         for camera in CAMERAS:
             labels, name = (subject, action, take, camera), (action, number, camera)

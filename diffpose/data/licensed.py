@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from .authors import AuthorsFile
-from .h36m import FRAME_LIST, STRIDE, VALIDATION_SUBJECTS, h36m_protocols
-from .mpi3dhp import mpi3dhp_protocols
-from .store import LABELS, Store, Table
 from torch import Tensor
 
 from ..candidates import Candidates
+from .authors import AuthorsFile
 from .dataset import Batch, Dataset, Protocol, Request, Split
+from .h36m import FRAME_LIST, STRIDE, VALIDATION_SUBJECTS, h36m_protocols
+from .mpi3dhp import mpi3dhp_protocols
+from .store import LABELS, Store, Table
 from ..errors import InputError, check_choice
 from ..files import home, locate
 
@@ -69,7 +69,8 @@ def _rows_of(table: Table, subject: str) -> range:
     return rows[bisect_left(rows, subject, key=subject_at) : bisect_right(rows, subject, key=subject_at)]
 
 # %% ../../nbs/api/data/licensed.ipynb #7acd3013
-_PIECE_ROWS, _READERS = 32, 8
+_PIECE_ROWS, _READERS = 64, 4
+_CPU_ROWS = 8  # on a CPU, this few at a time stay in the cache
 
 
 def _stream(table: Table, rows: np.ndarray, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
@@ -80,7 +81,10 @@ def _stream(table: Table, rows: np.ndarray, device: torch.device) -> Iterator[tu
             for heatmaps, poses in readers.map(partial(_read, table), pieces[start : start + _READERS]):
                 if device.type == "cuda":  # a copy from pinned memory does not wait for the training step
                     heatmaps, poses = heatmaps.contiguous().pin_memory(), poses.pin_memory()
-                yield heatmaps.to(device, non_blocking=True).float(), poses.to(device, non_blocking=True)
+                    yield heatmaps.to(device, non_blocking=True).float(), poses.to(device, non_blocking=True)
+                else:
+                    for few, their_poses in zip(heatmaps.split(_CPU_ROWS), poses.split(_CPU_ROWS)):
+                        yield few.to(device).float(), their_poses.to(device)
 
 # %% ../../nbs/api/data/licensed.ipynb #fc5c8e30
 def _fingerprint(source: Store | AuthorsFile, validation: bool) -> str:
