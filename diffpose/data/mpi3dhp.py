@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from .store import Recording, Survey, boxes_around, check_labels
 from PIL import Image
 
 from .dataset import Protocol
+from .store import Recording, Survey, boxes_around, check_labels
 from ..errors import InputError, reading, require
 from ..progress import say
 
