@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['constant', 'take', 'to_bones', 'from_bones', 'typical_pose', 'standing_pose', 'rotate', 'turn', 'project',
-           'head_axes', 'with_face']
+           'geometric_median', 'head_axes', 'with_face']
 
 # %% ../nbs/api/geometry.ipynb #d6e8b7e4
 from collections.abc import Sequence
 from functools import cache
 
 import torch
-from .skeleton import BONE_LENGTHS_MM, PARENTS
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from .skeleton import BONE_LENGTHS_MM, PARENTS
 
 # %% ../nbs/api/geometry.ipynb #e11d29ca
 @cache
@@ -80,6 +81,16 @@ def project(points: Tensor, pelvis: Tensor) -> Tensor:
     return placed[..., :2] / placed[..., 2:]
 
 # %% ../nbs/api/geometry.ipynb #ed53fd93
+def geometric_median(hypotheses: Tensor) -> Tensor:
+    """`(..., n, 17, 3)` to `(..., 17, 3)`."""
+    points = hypotheses.movedim(-3, -1).contiguous()
+    centre = points.mean(-1, keepdim=True)
+    for _ in range(8):
+        weight = (points - centre).square().sum(-2, keepdim=True).add_(1e-2).rsqrt_()
+        centre = (points * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)
+    return centre[..., 0]
+
+# %% ../nbs/api/geometry.ipynb #a6348560
 # Left eye, right eye, left ear, right ear: millimetres (left, up, forward) from the nose.
 _FACE = ((32.0, 33.0, -18.0), (-32.0, 33.0, -18.0), (72.0, 18.0, -100.0), (-72.0, 18.0, -100.0))
 

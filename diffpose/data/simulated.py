@@ -11,13 +11,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from .dataset import Batch, Dataset, Protocol, Request, Split
 from .dice import fixed_dice, fresh_dice
 from .mocap import Motion
 from .scenes import Stage, stage_scene, varied_poses
 from .simulator import blob_candidates, map_deviation, paint, simulate_blobs
-from torch import Tensor
-
-from .dataset import Batch, Dataset, Protocol, Request, Split
 from ..skeleton import MPII
 
 # %% ../../nbs/api/data/simulated.ipynb #d4c0638b
@@ -51,7 +51,7 @@ class SimulatedSplit(Split):
 class Simulated(Dataset):
     """Poses seen through simulated cameras and a simulated detector."""
 
-    detector = "simulated"
+    detector, on_disk = "simulated", False
 
     def __init__(self, name: str, motion: dict[str, Motion], note: str, variety: float = 1) -> None:
         self.name, self.note, self.variety = name, note, variety
