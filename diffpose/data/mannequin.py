@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from .figure import DEPTH_STEP_MM, Look, paint_figure, random_colour, random_look
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 
+from .figure import DEPTH_STEP_MM, Look, paint_figure, random_colour, random_look
 from ..geometry import project, turn, with_face
 
 # %% ../../nbs/api/data/mannequin.ipynb #7d5d743f
