@@ -1,0 +1,245 @@
+"""Plumbing from files to results. The model is untrained, so nothing here depends on its accuracy."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+import zlib
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import typer
+from PIL import Image, ImageOps
+from skimage.data import astronaut, coffee
+from typer.testing import CliRunner
+
+import diffpose
+from diffpose.commands.predict import predict as command
+from diffpose.config import configure
+from diffpose.data.mannequin import draw_clip, draw_mannequin
+from diffpose.detectors.base import Crop, Detection, Detector
+from diffpose.errors import InputError
+from diffpose.geometry import standing_pose, turn
+from diffpose.model.model import DiffPose
+from diffpose.prediction import predictor
+from diffpose.prediction.images import read_image
+from diffpose.prediction.tracking import Tracker
+from diffpose.prediction.videos import read_video, video_writer
+from diffpose.skeleton import MPII
+
+PHOTO = astronaut()[::2, :400:2].copy()
+PLACE = torch.tensor([0, 0, 4000.0])
+APP = typer.Typer()
+APP.command()(command)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def untrained():
+    model = DiffPose(configure("shipped")).eval()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(predictor, "shipped_model", lambda: model)
+        yield
+
+
+@pytest.fixture(scope="module")
+def clip():
+    poses = turn(standing_pose(), "y", torch.linspace(0, 0.5, 16))
+    return [picture.image for picture in draw_clip(poses, PLACE, size=(200, 256))]
+
+
+def run(*arguments):
+    return CliRunner().invoke(APP, [*map(str, arguments), "-n", "8"], catch_exceptions=False)
+
+
+def film(path, images, rotation=0, codec="libx264", **options):
+    with av.open(str(path), "w", options=options) as container:
+        track = container.add_stream(codec, rate=10)
+        track.height, track.width = images[0].shape[:2]
+        track.pix_fmt = "yuv444p" if codec == "libx264" else "yuv420p"
+        track.set_display_rotation(rotation)
+        for image in images:
+            container.mux(track.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")))
+        container.mux(track.encode())
+    return path
+
+
+def difference(first, second):
+    return abs(first.astype(float) - second).mean()
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [("CMYK", "a.JPG"), ("P", "a.gif"), ("RGBA", "a.png"), ("L", "a.bmp"), ("LA", "a.png"), ("RGB", "a.webp")],
+)
+def test_colour_modes(tmp_path, mode, name):
+    picture = Image.fromarray(PHOTO).convert(mode)
+    picture.save(tmp_path / name, quality=95)
+    assert difference(read_image(tmp_path / name), np.asarray(picture.convert("RGB"))) < 4
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_sixteen_bits(tmp_path, name):
+    Image.fromarray(PHOTO[..., 1].astype(np.uint16) * 257).save(tmp_path / name)
+    assert np.array_equal(read_image(tmp_path / name), PHOTO[..., [1, 1, 1]])
+
+
+def test_transparent_is_white():
+    assert (read_image(np.zeros((9, 9, 4), np.uint8)) == 255).all()
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 5, 6, 8])
+def test_a_rotated_photo_gives_the_upright_result(tmp_path, orientation):
+    stored = Image.fromarray(PHOTO)
+    stored.getexif()[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    ImageOps.exif_transpose(stored).save(tmp_path / "phone.png", exif=exif)
+    (turned,), (upright,) = diffpose.predict(tmp_path / "phone.png", n=4), diffpose.predict(PHOTO, n=4)
+    assert torch.equal(turned.hypotheses, upright.hypotheses)
+    assert torch.equal(turned.keypoints.nan_to_num(), upright.keypoints.nan_to_num())
+
+
+@pytest.mark.parametrize("side", [13_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
+    content = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
+    path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+    with pytest.raises(InputError, match="huge.png.*limit"):
+        read_image(path)
+
+
+@pytest.mark.parametrize(
+    "source", [np.full((9, 9), np.nan), np.zeros((2, 9, 9, 3)), np.zeros((0, 9, 3)), None, "no.jpg"]
+)
+def test_bad_sources(source):
+    with pytest.raises(InputError):
+        diffpose.predict(source)
+
+
+def test_nobody(capsys):
+    assert diffpose.predict(coffee()) == [] and "No person found" in capsys.readouterr().err
+
+
+def test_boxes_choose_people_in_their_order():
+    pair = np.hstack([PHOTO, PHOTO])
+    right, left = diffpose.predict(pair, boxes=[[210, 8, 382, 255], [10, 8, 182, 255]], n=4)
+    assert abs(right.keypoints[9, 0] - left.keypoints[9, 0] - 200) < 8
+    assert len(diffpose.predict(pair, boxes=[10, 8, 182, 255], n=4)) == 1
+
+
+class NeedsBoxes(Detector):
+    name, joints = "hrnet-original", MPII
+
+    def detect(self, image, boxes=None):
+        points = [torch.tensor(box).float().view(2, 2).repeat(8, 1) for box in boxes]
+        return [Detection(torch.rand(16, 64, 64), Crop(0, 0, 99), each, torch.ones(16)) for each in points]
+
+
+def test_another_detector_needs_its_own_model():
+    detector = predictor.WithFinder(NeedsBoxes())
+    with pytest.raises(InputError, match="cannot read the heatmaps of hrnet-original"):
+        diffpose.predict(PHOTO, detector=detector)
+    model = DiffPose(configure("fast"), "hrnet-original").eval()
+    assert len(diffpose.predict(PHOTO, n=4, detector=detector, model=model)) == 1
+    assert diffpose.predict(coffee(), n=4, detector=detector, model=model) == []
+
+
+@pytest.mark.parametrize("quarters", [1, 2, -1])
+def test_phone_videos_are_turned_upright(tmp_path, quarters):
+    odd = PHOTO[:101, :75]
+    path = film(tmp_path / "12:30.MOV", [np.rot90(odd, -quarters)] * 2, 90 * quarters)
+    assert [difference(image, odd) < 8 for _, image in read_video(path)] == [True, True]
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.ts", "libx264")])
+def test_containers(tmp_path, clip, name, codec):
+    times = [time for time, _ in read_video(film(tmp_path / name, clip, codec=codec))]
+    assert np.allclose(times, np.arange(16) / 10)
+
+
+def test_identity_survives_a_loss_and_a_newcomer_gets_another(clip):
+    other = draw_mannequin(standing_pose(), PLACE, seed=1, side=256, clutter=False).image
+    tracker, seen = Tracker(predictor.default_detector(None)), []
+    for step, image in enumerate(clip):
+        image = np.hstack([image * (step not in (3, 4)), other * (step >= 8)])
+        seen.append({who: each.crop.x > 200 for who, each in tracker.step(image, step / 5).items()})
+    assert seen[0] == seen[7] == {0: False} and seen[4] == {} and seen[-1] == {0: False, 1: True}
+
+
+def test_the_default_outputs_agree_and_are_not_overwritten(home):
+    Image.fromarray(PHOTO).save(photo := home / "=me & <you>.PNG")
+    result, folder = run(photo), home / "outputs/predictions"
+    paths = {path.suffix: path for path in folder.iterdir()}
+    assert result.exit_code == 0 and set(paths) == {".json", ".csv", ".npz", ".png", ".html"}
+    assert str(paths[".png"]) in result.output
+    (person,), arrays, table = diffpose.predict(photo, n=8), np.load(paths[".npz"]), pd.read_csv(paths[".csv"])
+    assert np.array_equal(arrays["hypotheses"][0], person.hypotheses) and "millimetres" in str(arrays["units"])
+    assert np.allclose(json.loads(paths[".json"].read_text())["people"][0]["pose"], person.pose, atol=1e-3)
+    assert table["source"][0] == "'" + photo.name
+    assert table["left_wrist_z_away_mm"][0] == pytest.approx(person.pose[13, 2].item(), abs=1e-3)
+
+    paths[".csv"].write_text("my notes")
+    again = run(photo)
+    assert again.exit_code == 1 and "--overwrite" in again.output and paths[".csv"].read_text() == "my notes"
+    assert run(photo, "--overwrite", "--formats", "csv").exit_code == 0 and paths[".csv"].read_text() != "my notes"
+
+
+def test_one_broken_file_does_not_stop_a_folder(tmp_path):
+    names = ["me.jpg", "me.png", "é" * 125 + ".jpg", *[os.fsdecode(b"caf\xe9.jpg")] * (sys.platform == "linux")]
+    for name in names:
+        Image.fromarray(PHOTO).save(tmp_path / name)
+    Image.fromarray(coffee()).save(tmp_path / "nobody.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "me.jpg").read_bytes()[:3000])
+    (tmp_path / "empty.mp4").touch()
+    result = run(tmp_path, "--out", tmp_path / "out")
+    assert result.exit_code == 1 and "cut.jpg: cannot be read" in result.output and "empty.mp4" in result.output
+    counts = sorted(len(np.load(path)["pose"]) for path in (tmp_path / "out").glob("*.npz"))
+    assert counts == [0] + [1] * len(names) and len(list((tmp_path / "out").iterdir())) == 4 * len(counts)
+    assert len({person.source for person in diffpose.predict(tmp_path, n=2)}) == len(names)
+
+
+def test_an_input_is_never_overwritten(tmp_path):
+    for name in ("me.jpg", "me.jpg.png"):
+        Image.fromarray(PHOTO).save(tmp_path / name)
+    assert run(tmp_path, "--out", tmp_path, "--overwrite").exit_code == 1
+    assert np.array_equal(read_image(tmp_path / "me.jpg.png"), PHOTO)
+
+
+def test_video_keeps_its_uneven_times(tmp_path, clip):
+    times = np.cumsum([0, *[0.03, 0.06, 0.1] * 5])
+    with video_writer(tmp_path / "walk.mp4") as add:
+        for time, image in zip(times, clip):
+            add(time, image)
+    assert run(tmp_path / "walk.mp4", "--out", tmp_path).exit_code == 0
+    table = pd.read_csv(tmp_path / "walk.mp4.csv")
+    assert np.allclose(table["time_s"], times, atol=1e-3) and set(table["identity"]) == {0}
+    assert np.allclose([time for time, _ in read_video(tmp_path / "walk.mp4.mp4")], times, atol=1e-3)
+
+
+def test_a_truncated_video_keeps_its_start(tmp_path, clip):
+    path = film(tmp_path / "cut.mp4", clip, codec="mpeg4", movflags="faststart")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    result = run(path, "--out", tmp_path, "--formats", "npz")
+    frames = np.load(tmp_path / "cut.mp4.npz")["frame"].tolist()
+    assert result.exit_code == 1 and "cut.mp4" in result.output and 0 < len(frames) < len(clip)
+    assert [person.frame for person in diffpose.predict(path, n=2)] == frames
+
+
+def test_a_folder_of_keypoint_files(tmp_path):
+    points = np.random.default_rng(0).uniform(0.1, 0.9, 75).tolist()
+    (tmp_path / "0.json").write_text(json.dumps({"people": [{"pose_keypoints_2d": points}] * 2}))
+    (tmp_path / "1.json").write_text(json.dumps({"people": []}))
+    result = run(tmp_path, "--out", tmp_path / "out", "--image-size", "640x480", "--formats", "csv,overlay")
+    assert result.exit_code == 0 and "1.json: no person found" in result.output
+    table = pd.read_csv(tmp_path / "out/0.json.csv")
+    assert table["identity"].tolist() == [0, 1] and table["nose_x_px"][0] == pytest.approx(640 * points[0], abs=0.01)
+
+
+def test_the_command_imports_nothing_heavy():
+    code = "import sys, diffpose.commands.predict; print({'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
