@@ -27,6 +27,7 @@ from diffpose.geometry import standing_pose, turn
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
 from diffpose.prediction.images import read_image
+from diffpose.prediction.smoothing import LAG
 from diffpose.prediction.tracking import Tracker
 from diffpose.prediction.videos import read_video, video_writer
 from diffpose.skeleton import MPII
@@ -243,3 +244,14 @@ def test_a_folder_of_keypoint_files(tmp_path):
 def test_the_command_imports_nothing_heavy():
     code = "import sys, diffpose.commands.predict; print({'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_video_reads_only_a_little_ahead_and_leaves_torch_as_it_was():
+    read = []
+    images = (read.append(step) or (step / 30, PHOTO) for step in range(10**9))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    frames = predictor.Predictor(boxes=[10, 8, 182, 255], n=4).video(images)
+    first, during = next(frames), torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert [person.identity for person in first.people] == [0] and len(read) == LAG + 1 and during == 2

@@ -8,6 +8,7 @@ __all__ = ['predict']
 # %% ../../nbs/api/commands/predict.ipynb #bf738c40
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -53,14 +54,13 @@ def predict(
     boxes, size = [_box(text) for text in box] if box else None, _size(image_size) if image_size else None
     chosen = formats.lower().replace(",", " ").split()
 
-    from diffpose.commands.outputs import FORMATS, predict_files
-    from diffpose.prediction.keypoint_files import FILE_LAYOUTS
-    from diffpose.prediction.photos import files_in, kind_of
-    from diffpose.prediction.predictor import Predictor, WithFinder, default_detector
-
     from diffpose.checkpoints import load
+    from diffpose.commands.outputs import FORMATS, predict_files
     from diffpose.detectors.base import Detector
     from diffpose.detectors.hrnet import HRNet
+    from diffpose.prediction.keypoint_files import FILE_LAYOUTS
+    from diffpose.prediction.photos import files_in, kind_of
+    from diffpose.prediction.predictor import Predictor, WithFinder, default_detector, torch_threads
 
     for name in chosen:
         check_choice("format", name, FORMATS)
@@ -76,11 +76,11 @@ def predict(
     predictor = Predictor(boxes, hypotheses, seed, network, detector, layout=layout or None, image_size=size)
     if smoothing is not None:
         predictor.smoothing = smoothing
-    if any(file.is_file() and kind_of(file) != "keypoints" for file in files):
-        predictor.matching_detector()
+    pictures = any(file.is_file() and kind_of(file) != "keypoints" for file in files)
 
     folder = out.expanduser() if out else home() / "outputs/predictions"
-    written, failures = predict_files(files, predictor, folder, chosen, overwrite)
+    with torch_threads(predictor.threads()) if pictures else nullcontext():
+        written, failures = predict_files(files, predictor, folder, chosen, overwrite)
     for path in written if len(files) == 1 else [folder] * bool(written):
         typer.echo(os.fsencode(path))
     if failures:

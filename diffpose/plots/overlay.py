@@ -7,10 +7,13 @@ __all__ = ['STROKES', 'MOST_CLOUDS', 'draw_overlay', 'draw_clouds', 'draw_frame'
 
 # %% ../../nbs/api/plots/overlay.ipynb #23e76f4b
 import math
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
+from torch.nn.functional import interpolate
 
 from ..prediction.person import Frame, Person
 from ..skeleton import UNION, indices
@@ -40,20 +43,23 @@ _LINKS = [  # between the keypoints that every detector has
     )
 ] + [(indices([f"left_{part}", f"right_{part}"], UNION), "#dddddd") for part in ("hip", "shoulder")]
 MOST_CLOUDS = 9
+_font = cache(ImageFont.load_default)
 
 
 def draw_overlay(image: np.ndarray | None, people: list[Person], height: int) -> Image.Image:
     """The picture, at most `height` high and twice as wide, with everyone's keypoints. Doubtful limbs are thin."""
     points = np.array([person.keypoints.numpy() for person in people]).reshape(-1, len(UNION), 2)
     if image is None:  # a blank sheet around the keypoints
-        picture, scale = Image.new("RGB", (height, height), "#999999"), 0.9 * height
+        picture, scale = Image.new("RGB", (height, height), "#999999"), 0.8 * height
         if people:
             points = points - np.nanmin(points, (0, 1))
-            points = points / np.nanmax(points) + 0.05
+            points = points / np.nanmax(points) + 0.125
     else:
         scale = min(height / image.shape[0], 2 * height / image.shape[1])
         size = max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1)
-        picture = Image.fromarray(image).resize(size, Image.Resampling.BILINEAR, reducing_gap=1)
+        pixels = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
+        resized = interpolate(pixels, size[::-1], mode="bilinear", antialias=True)  # quicker than Pillow's
+        picture = Image.fromarray(resized[0].permute(1, 2, 0).numpy())
     pen, width = ImageDraw.Draw(picture), max(height // 160, 2)
     for person, joints in zip(people, (points * scale).clip(-8 * height, 8 * height)):
         known, scores = np.isfinite(joints).all(1), person.scores.numpy()
@@ -64,7 +70,7 @@ def draw_overlay(image: np.ndarray | None, people: list[Person], height: int) ->
             pen.circle(point.tolist(), 0.7 * width, "white")
         if known.any():
             top = joints[known][joints[known, 1].argmin()] - (0, 5 * width)
-            font = ImageFont.load_default(height / 24)
+            font = _font(height / 24)
             pen.text(top.tolist(), str(person.identity), "white", font, "ms", stroke_width=2, stroke_fill="black")
     return picture
 
@@ -85,7 +91,7 @@ def draw_clouds(people: list[Person], size: tuple[int, int], shown: int = 30) ->
     picture, people = Image.new("RGB", size, "white"), people[:MOST_CLOUDS]
     pen, columns = ImageDraw.Draw(picture), max(math.ceil(math.sqrt(len(people))), 1)
     cell = np.array(size) / (columns, max(math.ceil(len(people) / columns), 1))
-    scale, font = min(cell / (1600, 2300)), ImageFont.load_default(size[1] / 32)
+    scale, font = min(cell / (1600, 2300)), _font(size[1] / 32)
     for place, person in enumerate(people):
         corner = cell * (place % columns, place // columns)
         cloud, pose, ring = (

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import plotly.graph_objects as go
-from .overlay import STROKES
-from ..prediction.export import Add
 
 from ..files import atomic
+from .overlay import STROKES
+from ..prediction.export import Add
 from ..prediction.person import Frame, Person
 from ..skeleton import JOINTS
 
@@ -62,11 +62,15 @@ def view(pictures: Sequence[Sequence[Person]], title: str = "") -> go.Figure:
         "yaxis": {"title": "y, down (mm)", "range": [-1200, 1200]},
         "zaxis": {"title": "z, away (mm)", "range": [-1100, 1100]},
         "aspectratio": {"x": width / 2200, "y": 2400 / 2200, "z": 1},
-        "camera": {"up": {"x": 0, "y": -1, "z": 0}, "eye": {"x": 1.2, "y": -0.4, "z": -1.1 - width / 4400}},
+        "camera": {
+            "up": {"x": 0, "y": -1, "z": 0},
+            "center": {"x": 0, "y": 0.15, "z": 0},
+            "eye": {"x": 1.2, "y": -0.25, "z": -1.1 - width / 4400},
+        },
         "dragmode": "orbit",
     }
     layout = {"title": html.escape(title, quote=False), "scene": scene, "showlegend": False, "uirevision": True}
-    figure = go.Figure(_traces(pictures[0]), layout | {"height": 650, "margin": {"l": 0, "r": 0, "t": 50, "b": 0}})
+    figure = go.Figure(_traces(pictures[0]), layout | {"height": 650, "margin": {"l": 0, "r": 0, "t": 50, "b": 20}})
     if len(pictures) > 1:
         figure.frames = [go.Frame(data=_traces(people), name=str(step)) for step, people in enumerate(pictures)]
         jump = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
@@ -79,6 +83,7 @@ def view(pictures: Sequence[Sequence[Person]], title: str = "") -> go.Figure:
 
 # %% ../../nbs/api/plots/viewer.ipynb #bdff338f
 MOST_PICTURES = 100
+_CONFIG = {"displaylogo": False, "showSendToCloud": False}
 
 
 @contextmanager
@@ -96,7 +101,7 @@ def page_writer(path: Path, title: str) -> Iterator[Add]:
         count += bool(frame.people)
 
     yield add
-    plot = view(kept, title).to_html(full_html=False, auto_play=False, config={"displaylogo": False})
+    plot = view(kept, title).to_html(full_html=False, auto_play=False, config=_CONFIG)
     with atomic(path) as partial:
         head = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>\n'
         partial.write_text(head + plot, encoding="utf-8", errors="replace")

@@ -35,8 +35,8 @@ def _to_bytes(values: np.ndarray) -> np.ndarray:
     if whites is None:
         raise ValueError(f"it holds {values.dtype}, not numbers")
     low, high = float(values.min()), float(values.max())
-    fitting = [white for white in whites if -0.2 * white <= low and high <= (1.5 if white == 1 else 1.01) * white]
-    if not fitting:  # the margins allow for the overshoot of a resized image
+    fitting = [white for white in whites if high <= (1.5 if white == 1 else 1.2) * white]
+    if not fitting or low < -0.2 * min(fitting[0], high):  # the margins allow for the overshoot of a resized image
         raise ValueError(f"its values run from {low:g} to {high:g}, and must lie in 0 to 1, 0 to 255 or 0 to 65,535")
     return (values.astype(np.float32) * (255 / fitting[0])).round().clip(0, 255).astype(np.uint8)
 

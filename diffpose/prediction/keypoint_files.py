@@ -80,7 +80,7 @@ def _stated_names(content: Any, count: int) -> tuple[str, ...]:
         return ()
     numbered = (content.get("meta_info") or {}).get("keypoint_id2name") or {}
     lists = [category.get("keypoints") or [] for category in content.get("categories") or []]
-    lists.append([numbered[key] for key in sorted(numbered, key=int)])
+    lists.append([numbered.get(str(joint), "") for joint in range(count)])
     stated = next((names for names in lists if len(names) == count), [])
     spelt = [re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", str(name).strip()).lower() for name in stated]
     names = tuple(name if _ALIASES.get(name) in spelt else _ALIASES.get(name, name) for name in spelt)
@@ -97,6 +97,8 @@ def _like_h36m(points: np.ndarray) -> bool:
 def _joint_names(path: Path, content: Any, points: np.ndarray, layout: str | None) -> tuple[str, ...]:
     count = points.shape[1]
     if layout is None and (names := _stated_names(content, count)):
+        if unused := [name for name in names if name not in UNION]:
+            say(f"{path}: {len(unused)} of its joints have no use here, such as {', '.join(map(repr, unused[:6]))}.")
         return names
     fitting = [name for name, joints in FILE_LAYOUTS.items() if len(joints) == count and layout in (None, name)]
     if not fitting:
@@ -139,6 +141,8 @@ def read_keypoints(
     with reading(path, "keypoint JSON"):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {MAX_JSON_BYTES >> 30} GB")
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
         content = json.loads(path.read_bytes())
         records = list(_records(content))
         tables = {row: _table(points, scores) for row, (_, points, scores) in enumerate(records) if points}
@@ -154,8 +158,8 @@ def read_keypoints(
         points[scores <= 0] = np.nan
 
         listed = (content.get("images") or []) if isinstance(content, dict) else []
-        about = {str(image.get("id")): image for image in listed}
-        images = [about.get(str(image), {"id": image}) for image, _, _ in records]
+        about = {image.get("id"): image for image in listed}
+        images = [about.get(image, {"id": image}) for image, _, _ in records]
         points = _in_pixels(points, [image_size or (image.get("width"), image.get("height")) for image in images])
         labels = [image.get("file_name") or image.get("id") for image in images]
         names = _joint_names(path, content, points, layout)

@@ -36,6 +36,14 @@ class _Track:
     centre: np.ndarray  # of the trunk, in pixels
     colours: np.ndarray  # (2, 3), of trunk and thighs, from 0 to 1
     velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))  # pixels a second
+    age: float = 0.0  # seconds since they were first seen
+
+    def remembered(self, time: float) -> bool:
+        """Someone who was barely seen may have been a false detection, and is soon forgotten."""
+        return time - self.time <= min(MEMORY_SECONDS, 3 * self.age)
+
+    def overlaps(self, other: "_Track") -> bool:
+        return bool(np.linalg.norm(self.centre - other.centre) < 0.25 * other.detection.crop.size)
 
     def cost(self, seen: "_Track") -> float:
         """How unlike this person `seen` is. Position counts for less the longer they have been gone."""
@@ -47,12 +55,13 @@ class _Track:
         gone = seen.time - self.time
         self.velocity += (seen.centre - self.centre - self.velocity * gone) / (gone + 0.3)
         self.colours += (seen.colours - self.colours) * min(gone / 2, 0.1)
-        self.detection, self.time, self.centre = seen.detection, seen.time, seen.centre
+        self.detection, self.time, self.centre, self.age = seen.detection, seen.time, seen.centre, self.age + gone
 
 
 def _coincide(first: Detection, second: Detection) -> bool:
-    apart = (first.keypoints - second.keypoints).norm(dim=-1).median()
-    return bool(apart < 0.06 * min(first.crop.size, second.crop.size))
+    """Whether most keypoints of one lie on keypoints of the other. Which ones is no matter, as sides may be swapped."""
+    apart = np.linalg.norm(first.keypoints.numpy()[:, None] - second.keypoints.numpy(), axis=-1)
+    return bool(min(np.median(apart.min(axis)) for axis in (0, 1)) < 0.04 * min(first.crop.size, second.crop.size))
 
 # %% ../../nbs/api/prediction/tracking.ipynb #df582e49
 class Tracker:
@@ -70,8 +79,11 @@ class Tracker:
         from scipy.optimize import linear_sum_assignment
 
         if self.boxes is None:
-            recent = min(time - MEMORY_SECONDS, self._previous)
-            self._tracks = {who: track for who, track in self._tracks.items() if track.time >= recent}
+            self._tracks = {
+                who: track
+                for who, track in self._tracks.items()
+                if track.time == self._previous or track.remembered(time)
+            }
         found = self._look(image, time)
         seen = [self._describe(image, time, detection) for _, detection in found]
         known = list(self._tracks)
@@ -87,7 +99,9 @@ class Tracker:
         for row, each in enumerate(seen):
             if row in matches:
                 self._tracks[matches[row]].update(each)
-            elif self.boxes is None or self._previous < 0:
+            elif self._previous < 0 or (
+                self.boxes is None and not any(each.overlaps(seen[other]) for other in matches)
+            ):
                 self._tracks[self._count] = each
                 self._count += 1
         self._previous = time
@@ -104,10 +118,10 @@ class Tracker:
                 if twin is None:
                     found.append((who, detection))
                 else:
-                    found[twin] = None, found[twin][1]
-        missing = not found or len(found) < len(self._tracks)
-        wait = RETRY_SECONDS if missing else SEARCH_SECONDS if self.boxes is None else np.inf
-        if time - self._searched >= wait - 1e-6 and (missing or self.boxes is None):
+                    found[twin] = None, max(found[twin][1], detection, key=lambda each: float(each.scores.mean()))
+        just_seen = sum(time - track.time <= SEARCH_SECONDS for track in self._tracks.values())
+        wait = RETRY_SECONDS if len(found) < max(just_seen, 1) else SEARCH_SECONDS
+        if time - self._searched >= wait - 1e-6 and (self.boxes is None or len(found) < len(self._tracks)):
             self._searched = time
             for detection in self.detector.detect(image):
                 if not any(_coincide(detection, other) for _, other in found):
