@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
 from .errors import InputError, check_choice
-from .skeleton import MPII, UNION
+from .skeleton import MPII, SOURCES, UNION
 
 # %% ../nbs/api/config.ipynb #a91edb7c
 def _within(default: Any, low: float, high: float) -> Any:
@@ -138,7 +138,7 @@ _FAST = Config(
     process=Process("energy", sampling_steps=1),
     optimiser=Optimiser("muon", 2000, 256, draws=4, learning_rate=4e-3, decay=True, weight_decay=0.01, average=0),
 )
-_SHIPPED = _FAST.change(preset="shipped", joints=UNION, sources=("simulated", "keypoints", "blazepose"))
+_SHIPPED = _FAST.change(preset="shipped", joints=UNION, sources=SOURCES)
 PRESETS = {config.preset: config for config in (_FAST, _PAPER, _STUDY, _SHIPPED)}
 
 # %% ../nbs/api/config.ipynb #d4e4b81a

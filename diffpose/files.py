@@ -41,6 +41,9 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or (str(path) if error.errno else None)  # a full disk names no file
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -33,6 +33,7 @@ def say(message: object) -> None:
     _Console().write(f"{message}\n")
 
 
-def progress(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
+def progress(items: Iterable[Any] | None, label: str, disable: bool = False, **options: Any) -> tqdm:
     """A tqdm bar that appears once the work has taken a second."""
+    options |= {"disable": True} if disable else {}  # otherwise tqdm's own TQDM_DISABLE decides
     return tqdm(items, desc=label, file=_Console(), delay=1, mininterval=1, ncols=100, **options)

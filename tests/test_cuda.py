@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from diffpose.config import configure
-from diffpose.data.catalogue import open_dataset
+from diffpose.data.catalogue import Data
 from diffpose.metrics import score
 from diffpose.model.model import DiffPose
 from diffpose.training.trainer import Trainer
@@ -18,7 +18,7 @@ GPU = torch.device("cuda:0")
 
 @pytest.fixture(scope="module")
 def demo():
-    return open_dataset("demo")
+    return Data("demo").open()
 
 
 def advanced(config, dataset, steps, state=None):

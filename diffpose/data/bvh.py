@@ -24,7 +24,7 @@ def read_bvh(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of about 15 frames a second, and their bone directions `(frames, 16, 3)`."""
     with reading(path, "BVH motion"):
         text = path.read_text(encoding="utf-8-sig", errors="ignore")
-        motion = re.search(r"MOTION\s+Frames:\s*(\d+)\s+Frame Time:\s*(\S+)", text)
+        motion = re.search(r"MOTION\s+Frames:\s*(\d+)\s+Frame\s+Time:\s*(\S+)", text)
         if not motion:
             raise ValueError("it has no MOTION section with Frames and Frame Time")
         lines = re.sub(r"[{}]", r"\n\g<0>\n", text[: motion.start()]).splitlines()  # the library wants a brace a line

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..candidates import Candidates, draw_candidates
 from ..errors import InputError
@@ -27,6 +28,10 @@ class Batch(NamedTuple):
     pose: Tensor  # (B, 17, 3)
     source: Tensor | None = None  # (B,), for a model with several sources: which one made each example
     guess: Tensor | None = None  # (B, 17, 3), the detector's own 3D guess; zeros where it has none
+
+    def to(self, device: torch.device) -> "Batch":
+        """The same examples on `device`."""
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
 
 
 @dataclass(frozen=True)

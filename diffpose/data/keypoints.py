@@ -9,11 +9,11 @@ __all__ = ['missing_joints', 'simulate_keypoints']
 from math import log
 
 import torch
-from .dice import Dice
-from .scenes import Scene
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .dice import Dice
+from .scenes import Scene
 from ..geometry import constant, head_axes, project, take, with_face
 from ..skeleton import LAYOUTS, UNION, mirrored
 
@@ -50,8 +50,8 @@ def missing_joints(points: Tensor, dice: Dice) -> Tensor:
     return ~constant(_IN_LAYOUT, device)[dice.below(len(_IN_LAYOUT))] | cut | dropped
 
 
-def simulate_keypoints(scene: Scene, dice: Dice) -> tuple[Tensor, Tensor]:
-    """Keypoints `(B, 21, 2)` at some scale, and their scores `(B, 21)`; 0 where a joint is unknown."""
+def simulate_keypoints(scene: Scene, dice: Dice, complete: bool = False) -> tuple[Tensor, Tensor]:
+    """Keypoints `(B, 21, 2)` at some scale, and their scores `(B, 21)`. Unless `complete`, some are unknown and score 0."""
     count = len(UNION)
     placed = _as_detectors_place_them(scene.pose, dice)
     points = project(placed, scene.pelvis) * scene.pelvis[:, None, 2:]  # in millimetres at the pelvis's depth
@@ -61,4 +61,5 @@ def simulate_keypoints(scene: Scene, dice: Dice) -> tuple[Tensor, Tensor]:
     points = torch.where(swapped[..., None], take(points, 1, mirrored(UNION)), points)
     points = points + noise_mm[..., None] * dice.normal(count, 2)
     scores = ((1 - doubt) * dice.uniform(0.65, 1.05, 1) + 0.04 * dice.normal(count)).clamp(0.02, 1)
-    return points, torch.where(dice.chance(0.35, 1), 1, scores) * ~missing_joints(points, dice)  # many give no scores
+    scores = torch.where(dice.chance(0.35, 1), 1, scores)  # many users give none
+    return points, scores if complete else scores * ~missing_joints(points, dice)

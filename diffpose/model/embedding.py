@@ -9,12 +9,12 @@ __all__ = ['TOKEN', 'position_codes', 'EncoderLayer', 'TransformerEmbedding']
 from copy import deepcopy
 
 import torch
-from ..config import Network
-from .layers import Dense
 from torch import Tensor, nn
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..candidates import CELLS, Candidates
+from ..config import Network
+from .layers import Dense, dropout
 
 # %% ../../nbs/api/model/embedding.ipynb #7f51b6d5
 TOKEN = 128  # numbers per joint

@@ -7,17 +7,18 @@ __all__ = ['energy_loss', 'Energy']
 
 # %% ../../nbs/api/model/energy.ipynb #42d9c2f1
 import torch
-from .ddpm import Denoise
-from .variables import Variables
 from torch import Tensor, nn
 
 from ..geometry import to_bones
+from .ddpm import Denoise
+from .variables import Variables
 
 # %% ../../nbs/api/model/energy.ipynb #24dd743b
 def energy_loss(draws: Tensor, truth: Tensor) -> Tensor:
     """The energy score of `draws` `(B, K, ..., D)` against `truth` `(B, 1, ..., D)`, by distance along `D`."""
     apart = draws - draws.roll(1, 1)
-    return ((draws - truth).square().sum(-1) + 1e-8).sqrt().mean() - (apart.square().sum(-1) + 1e-8).sqrt().mean() / 2
+    near, far = ((gap.square().sum(-1) + 1e-4).pow(Energy.power / 2).mean() for gap in (draws - truth, apart))
+    return near - far / 2
 
 # %% ../../nbs/api/model/energy.ipynb #06e163f0
 class Energy(nn.Module):
@@ -25,6 +26,7 @@ class Energy(nn.Module):
 
     noise_draws = 1
     weights = (1.0, 1.0, 1.0)
+    power = 1.0
 
     def __init__(self, variables: Variables) -> None:
         super().__init__()

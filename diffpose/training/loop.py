@@ -8,8 +8,9 @@ __all__ = ['LOG_ROWS', 'CHECK_EVERY_STEPS', 'SAVE_EVERY_SECONDS', 'train']
 # %% ../../nbs/api/training/loop.ipynb #8c9d8874
 import time
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
-from pathlib import Path
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,11 @@ import torch
 from safetensors.torch import save
 
 from ..config import Config
-from ..data.catalogue import open_dataset
+from ..data.catalogue import Data
 from ..data.dataset import Dataset, Split, spread_rows
 from ..devices import gather, join_processes, pick_device
 from ..errors import InputError, reading
-from ..files import atomic, locate, write_text
+from ..files import atomic, write_text
 from ..metrics import calibration_error, score, truth_ranks
 from ..model.model import DiffPose
 from ..progress import progress, say
@@ -69,9 +70,7 @@ def _optimise(run: Run, trainer: Trainer) -> None:
 
     saved = began = time.monotonic()
     log_steps = {steps * (row + 1) // LOG_ROWS for row in range(LOG_ROWS)}
-    bar = progress(
-        range(trainer.step, steps), "Training", initial=trainer.step, total=steps, disable=not leader or None
-    )
+    bar = progress(range(trainer.step, steps), "Training", initial=trainer.step, total=steps, disable=not leader)
     for _ in bar:
         trainer.advance()
         logging = trainer.step in log_steps
@@ -88,17 +87,18 @@ def _optimise(run: Run, trainer: Trainer) -> None:
             trainer.loss_sum.zero_()
         if leader and logging:
             write_text(run.folder / "log.csv", pd.DataFrame(log).to_csv(index=False))
-        if leader and (trainer.step == steps or time.monotonic() - saved > SAVE_EVERY_SECONDS):
-            with atomic(state_file) as file, file.open("wb") as stream:
-                torch.save(trainer.state() | {"log": log, "seconds": elapsed}, stream)
+        if leader and (logging or time.monotonic() - saved > SAVE_EVERY_SECONDS):
+            torch.save(trainer.state() | {"log": log, "seconds": elapsed}, packed := BytesIO())
+            with atomic(state_file) as file:
+                file.write_bytes(packed.getbuffer())  # torch's own writer hides why a write failed
             saved = time.monotonic()
 
 # %% ../../nbs/api/training/loop.ipynb #e9fb3ca7
-def train(config: Config, dataset: str = "demo", data: str | Path | None = None, device: str = "auto") -> Run:
-    """Train `config` on the data set of that name, whose files are at `data`."""
-    where, path = pick_device(device), locate(data).resolve() if data else None
+def train(config: Config, data: Data, device: str = "auto") -> Run:
+    """Train `config` on `data`, and return the finished run."""
+    where = pick_device(device)
     rank, processes = join_processes(where)
-    examples = open_dataset(dataset, path, config.variety)
+    examples = data.open(config.variety)
     run = run_for(config, examples.name, examples.fingerprint)
     with run.locked() if rank == 0 else nullcontext():
         if gather(run.finished)[0]:
@@ -109,7 +109,7 @@ def train(config: Config, dataset: str = "demo", data: str | Path | None = None,
             if rank == 0:
                 say(f"Training {run.folder.name} on {where}. {examples.note}")
                 about = {name: getattr(examples, name) for name in ("name", "fingerprint", "detector", "note")}
-                run.describe(config, about | {"path": path and str(path)})
+                run.describe(config, about | {"source": asdict(data.resolved())})
                 for leftover in run.folder.glob(".partial-*"):
                     leftover.unlink()
             _optimise(run, trainer)

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from .optimisers import learning_rate, make_optimisers
 from torch import Tensor
 
 from ..candidates import Candidates
@@ -22,6 +21,7 @@ from ..data.dataset import Dataset, Request
 from ..devices import Graphed
 from ..errors import InputError
 from ..model.model import DiffPose
+from .optimisers import learning_rate, make_optimisers
 
 # %% ../../nbs/api/training/trainer.ipynb #45266ec6
 def derived_seed(*numbers: int) -> int:

@@ -1,0 +1,151 @@
+"""Reading motion capture as people have it."""
+
+import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from mocap_fixtures import NAMES, asf_and_amc, bvh, random_motion
+from scipy.spatial.transform import Rotation
+
+from diffpose.data import mocap
+from diffpose.data.asf import read_amc
+from diffpose.data.bvh import read_bvh
+from diffpose.data.catalogue import Data
+from diffpose.errors import InputError
+
+reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+SAVED = {
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "blank lines and spaces": lambda text: text.replace("\n", "  \n\n").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "latin-1 comment": lambda text: f"# Universität Bonn\n{text}".encode("latin-1"),
+}
+
+
+def from_amc(folder, asf, amc, saved=str.encode):
+    (folder / "01.asf").write_bytes(saved(asf))
+    (folder / "01_01.amc").write_bytes(saved(amc))
+    return read_amc(folder / "01_01.amc", folder / "01.asf")[1]
+
+
+def from_bvh(folder, text, saved=str.encode):
+    (folder / "take.bvh").write_bytes(saved(text))
+    return read_bvh(folder / "take.bvh")[1]
+
+
+def test_a_raised_knee_points_at_the_camera(tmp_path):
+    motion = dict.fromkeys(NAMES, Rotation.identity(1)) | {"lfemur": Rotation.from_euler("x", [[-90]], degrees=True)}
+    directions = from_amc(tmp_path, *asf_and_amc(motion))[0]
+    expected = {3: [1, 0, 0], 4: [0, 0, -1], 1: [0, 1, 0], 6: [0, -1, 0], 11: [1, 0, 0]}  # hip, thighs, spine, arm
+    np.testing.assert_allclose(directions[list(expected)], list(expected.values()), atol=1e-5)
+    assert directions[8, 2] < -0.4  # the nose is in front
+
+
+@reuses_folder
+@given(st.integers(0, 999), st.permutations("XYZ"), st.sampled_from([0.01, 1, 25.4]), *[st.booleans()] * 3)
+def test_formats_units_orders_and_up_axes_give_one_pose(tmp_path, seed, order, scale, z_up, positions, degrees):
+    motion = random_motion(seed)
+    other = from_bvh(tmp_path, bvh(motion, "".join(order), scale, z_up, positions))
+    np.testing.assert_allclose(other, from_amc(tmp_path, *asf_and_amc(motion, degrees)), atol=1e-5)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_files_as_people_save_them(tmp_path, saved):
+    motion = random_motion(0)
+    clean = from_amc(tmp_path, *asf_and_amc(motion))
+    np.testing.assert_allclose(from_amc(tmp_path, *asf_and_amc(motion), SAVED[saved]), clean)
+    np.testing.assert_allclose(from_bvh(tmp_path, bvh(motion), SAVED[saved]), clean, atol=1e-5)
+
+
+@pytest.mark.parametrize("pattern", ["mixamorig:{Side}{part}", "{part}.{S}", "Bip01 {S} {part}"])
+def test_rig_names(tmp_path, pattern):
+    parts = {
+        "femur": "Thigh",
+        "tibia": "Calf",
+        "foot": "Foot",
+        "humerus": "UpperArm",
+        "radius": "ForeArm",
+        "hand": "Hand",
+    }
+
+    def rename(name):
+        side = {"l": "Left", "r": "Right"}.get(name[0], "")
+        return pattern.format(Side=side, S=side[0], part=parts[name[1:]]) if name[1:] in parts else name
+
+    motion = random_motion(0)
+    np.testing.assert_allclose(from_bvh(tmp_path, bvh(motion, rename=rename)), from_bvh(tmp_path, bvh(motion)))
+
+
+@reuses_folder
+@given(st.floats(0, 0.98))
+def test_a_cut_file_is_refused_by_name_or_gives_its_whole_frames(tmp_path, share):
+    motion = random_motion(0)
+    (asf, amc), text = asf_and_amc(motion), bvh(motion)
+    with pytest.raises(InputError, match="take.bvh"):
+        from_bvh(tmp_path, text[: int(share * len(text))])
+    try:
+        kept = from_amc(tmp_path, asf, amc[: int(share * len(amc))])
+    except InputError as error:
+        assert "01_01.amc" in str(error)
+    else:
+        np.testing.assert_allclose(kept, from_amc(tmp_path, asf, amc)[: len(kept)], atol=1e-6)
+
+
+def test_a_full_download_gives_the_thinned_frames(tmp_path):
+    asf, amc = asf_and_amc(random_motion(0, 17))
+    every = from_amc(tmp_path, asf, amc)
+    for index in range(17):
+        amc = amc.replace(f"\n{8 * index + 1}\n", f"\n{index + 1}\n")
+    np.testing.assert_array_equal(from_amc(tmp_path, asf, amc), every[::8])
+
+
+@pytest.fixture
+def collection(tmp_path):
+    folder = tmp_path / "site/subjects/01"
+    folder.mkdir(parents=True)
+    from_amc(folder, *asf_and_amc(random_motion(0)))
+    for seed in (1, 2, 3):
+        (folder / f"Take {seed}.BVH").write_text(bvh(random_motion(seed)))
+    (folder / "._Take 1.BVH").write_bytes(b"\0\5macOS leaves these")
+    return tmp_path / "site"
+
+
+def test_a_folder_and_its_zip_are_one_data_set(collection, monkeypatch):
+    archive = shutil.make_archive(collection, "zip", collection)
+    folder, zipped = Data("mocap", collection).open(), Data("mocap", archive).open()
+    assert folder.fingerprint == zipped.fingerprint and len(folder.library) == 6
+    with pytest.raises(InputError, match="site.zip: lacks 331 of the benchmark's clips"):
+        Data("cmu", archive).open()
+    monkeypatch.setattr(mocap, "MAX_ARCHIVE_BYTES", 100)
+    with pytest.raises(InputError, match="site.zip.*unpacks to over"):
+        mocap.parse_motion(collection.with_suffix(".zip"))
+
+
+def test_downloads_resume_and_keep_no_error_page(collection):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=collection)) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        site, second = f"http://127.0.0.1:{server.server_port}", collection / "subjects/01/01_02.amc"
+        with pytest.raises(InputError, match="01_02.amc.*404"):
+            mocap.download_cmu(["01_01", "01_02"], site)
+        second.write_text("<html>Please sign in</html>")
+        with pytest.raises(InputError, match="something other than motion capture"):
+            mocap.download_cmu(["01_01", "01_02"], site)
+        second.with_name("01_01.amc").replace(second)  # what has arrived is not asked for again
+        folder = mocap.download_cmu(["01_01", "01_02"], site)
+        server.shutdown()
+    assert mocap.read_motion(folder).table["clip"].nunique() == 2
+
+
+def test_the_extra_clips_of_two_real_rigs(shared):
+    motion = mocap.read_motion(shared / "mocap/cmu-extra-bvh.zip")
+    assert len(motion.table) == 18_763 and motion.table["clip"].nunique() == 97
+    assert motion.directions[:, 7, 1].median() < -0.9 < 0.8 < motion.directions[:, 2, 1].median()  # they stand
