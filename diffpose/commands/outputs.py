@@ -104,6 +104,6 @@ def predict_files(
             write_results(frames_of(file, predictor), paths)
             written += paths
         except InputError as error:
-            say(error)
+            say(error if str(error).startswith(str(file)) else f"{file}: {error}")
             failures += 1
     return written, failures

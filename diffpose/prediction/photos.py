@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .images import IMAGE_SUFFIXES, Picture, read_image
-from .predictor import Predictor
-from .videos import VIDEO_SUFFIXES, count_frames, read_video
 from numpy.typing import ArrayLike
 
 from ..detectors.base import Detector
 from ..errors import InputError
 from ..files import locate
 from ..model.model import DiffPose
+from .images import IMAGE_SUFFIXES, Picture, read_image
 from .person import Frame, Person
+from .predictor import Predictor
+from .videos import VIDEO_SUFFIXES, count_frames, read_video
 from ..progress import progress, say
 
 # %% ../../nbs/api/prediction/photos.ipynb #5c3bb09e
@@ -80,7 +80,7 @@ def stream(
             try:
                 yield from frames_of(file, predictor)
             except InputError as error:
-                say(error)
+                say(error if str(error).startswith(str(file)) else f"{file}: {error}")
 
 
 def predict(
