@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .images import check_size
 
 from ..errors import reading
 from ..files import atomic
+from .images import check_size
 
 # %% ../../nbs/api/prediction/videos.ipynb #6d756b5c
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp"}
