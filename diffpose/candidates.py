@@ -55,7 +55,11 @@ MAX_SIDE, MAX_VALUE = 2048, 4
 def as_heatmaps(heatmaps: Tensor | ArrayLike, joints: int) -> Tensor:
     """`heatmaps` as a floating-point tensor `(B, joints, H, W)`, or an error that says what is wrong with them."""
     with reading("heatmaps", "an array of numbers"):
-        maps = heatmaps.detach() if isinstance(heatmaps, Tensor) else torch.from_numpy(np.require(heatmaps, None, "CW"))
+        maps = (
+            heatmaps.detach()
+            if isinstance(heatmaps, Tensor)
+            else torch.from_numpy(np.require(heatmaps, None, ["C", "W"]))
+        )
     if maps.ndim != 4 or maps.shape[1] != joints or not 8 <= min(maps.shape[2:]) <= max(maps.shape[2:]) <= MAX_SIDE:
         raise InputError(
             f"Heatmaps must have shape (images, {joints}, height, width), in the order of model.joints "

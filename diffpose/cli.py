@@ -12,10 +12,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from .commands.predict import predict
 from .errors import InputError
 
 # %% ../nbs/api/cli.ipynb #49285852
 app = typer.Typer(help="Many 3D human poses from one photo.", no_args_is_help=True, add_completion=False)
+app.command()(predict)
 
 _Path = Annotated[str, Option("--data", help="The data set's folder, zip, store or HDF5 file.")]
 _Detector = Annotated[str, Option(help="What made the heatmaps in one of the authors' HDF5 files.")]
@@ -35,10 +37,9 @@ def train(
     device: _Device = "auto",
 ) -> None:
     """Train a model, or resume its training. Prints the run folder."""
-    from diffpose.plots.reports import report_training
-
     from diffpose.config import configure
     from diffpose.data.catalogue import Data
+    from diffpose.plots.reports import report_training
     from diffpose.training.loop import train
 
     run = train(configure(preset, changes, seed=seed, steps=steps), Data(dataset, data, detector, validation), device)
@@ -64,10 +65,9 @@ def evaluate(
     device: _Device = "auto",
 ) -> None:
     """Score a model, and write its tables and figures."""
-    from diffpose.plots.reports import report_evaluation
-
     from diffpose.data.catalogue import Data
     from diffpose.evaluation import Scoring, evaluate
+    from diffpose.plots.reports import report_evaluation
 
     scoring = Scoring(split, hypotheses, frames, seed, precision)
     report_evaluation(evaluate(run, Data(dataset, data, detector, False, frame_list), scoring, device, trained_with))

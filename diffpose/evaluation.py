@@ -53,15 +53,13 @@ class Scoring:
 
     def folder_name(self, dataset: Dataset) -> str:
         """A name that differs for any other data or setting."""
-        words = [
-            dataset.name,
-            dataset.fingerprint[-6:],
-            self.split,
-            f"m{self.n}",
-            self.frames and f"frames{self.frames}",
-        ]
-        words += [self.seed and f"seed{self.seed}", self.precision != "auto" and self.precision]
-        return "-".join(str(word) for word in words if word)
+        extras = {
+            f"frames{self.frames}": self.frames,
+            f"seed{self.seed}": self.seed,
+            self.precision: self.precision != "auto",
+        }
+        words = [dataset.name, dataset.fingerprint[-6:], self.split, f"m{self.n}"]
+        return "-".join(words + [word for word, unusual in extras.items() if unusual])
 
 # %% ../nbs/api/evaluation.ipynb #794cb918
 COUNTS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)
@@ -120,7 +118,7 @@ def summarise(frames: pd.DataFrame, protocols: list[Protocol], labels: list[str]
             at_count = means.filter(regex=f"@{count}$").rename(lambda column: column.split("@")[0])
             curve.append(name | {"hypotheses": count, **at_count})
         observed += [name | {"stated": q, "observed": share} for q, share in zip(QUANTILES, reliability(ranks))]
-    return Scores(*map(pd.DataFrame, (summary, groups, curve, observed)), frames.filter(regex="^[^@]*$"))
+    return Scores(*map(pd.DataFrame, (summary, groups, curve, observed, frames.filter(regex="^[^@]*$"))))
 
 # %% ../nbs/api/evaluation.ipynb #6a0f45e5
 def score_model(model: DiffPose, dataset: Dataset, scoring: Scoring) -> Scores:

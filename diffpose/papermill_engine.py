@@ -10,6 +10,7 @@ import os
 import sys
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from papermill.engines import NBClientEngine
 
@@ -18,7 +19,22 @@ from .files import ASSETS, home
 
 # %% ../nbs/api/papermill_engine.ipynb #59994380
 class Engine(NBClientEngine):
-    """papermill's own engine. The entry point exists so that papermill imports this module."""
+    """papermill's own engine, except that bad input stops it with one line."""
+
+    @classmethod
+    def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> None:
+        from papermill.inspection import inspect_notebook  # it imports the engines, so not before they exist
+
+        record = nb_man.nb.metadata.papermill
+        try:
+            for name in record["parameters"]:
+                check_choice("parameter", name, inspect_notebook(record["input_path"]))
+        except InputError as error:
+            sys.exit(f"{record['input_path']}: {error}")
+        super().execute_managed_notebook(nb_man, kernel_name, **options)
+        for output in (output for cell in nb_man.nb.cells for output in cell.get("outputs", [])):
+            if output.get("ename") in ("InputError", "OSError"):
+                sys.exit(f"{record['input_path']}: {output['evalue']}")
 
 # %% ../nbs/api/papermill_engine.ipynb #bb12afb6
 _ONE_VALUE = (
@@ -43,22 +59,15 @@ def sort_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 # %% ../nbs/api/papermill_engine.ipynb #4fcde008
 def _complete(argv: list[str]) -> None:
-    paths, names = sort_arguments(argv[1:])
+    paths, _ = sort_arguments(argv[1:])
     if not paths or Path(paths[0]).resolve().parent != ASSETS.resolve().parents[1] / "nbs":
         return
-    from papermill.inspection import inspect_notebook  # it imports the engines, so not before they exist
-
     os.environ["DIFFPOSE_NOTEBOOK"] = paths[0]
-    try:
-        for name in names:
-            check_choice("parameter", name, inspect_notebook(paths[0]))
-    except InputError as error:
-        sys.exit(f"{paths[0]}: {error}")
     if len(paths) == 1:
         folder = home() / "outputs/notebooks"
         folder.mkdir(parents=True, exist_ok=True)
         argv.append(str(folder / f"{Path(paths[0]).stem}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.ipynb"))
-    argv.insert(1, "--no-progress-bar")  # the notebooks show their own
+    argv[1:1] = ["--engine", "diffpose", "--no-progress-bar"]  # the notebooks show their own progress
 
 
 if Path(sys.argv[0]).stem == "papermill":

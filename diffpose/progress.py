@@ -28,12 +28,15 @@ class _Console:
         sys.stderr.flush()
 
 
+_CONSOLE: Any = _Console()
+
+
 def say(message: object) -> None:
     """Tell the user something. Standard output stays free for results."""
-    _Console().write(f"{message}\n")
+    tqdm.write(str(message), file=_CONSOLE)
 
 
 def progress(items: Iterable[Any] | None, label: str, disable: bool = False, **options: Any) -> tqdm:
     """A tqdm bar that appears once the work has taken a second."""
     options |= {"disable": True} if disable else {}  # otherwise tqdm's own TQDM_DISABLE decides
-    return tqdm(items, desc=label, file=_Console(), delay=1, mininterval=1, ncols=100, **options)
+    return tqdm(items, desc=label, file=_CONSOLE, delay=1, mininterval=1, ncols=100, **options)

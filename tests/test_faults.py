@@ -117,16 +117,18 @@ def test_a_run_of_format_1_opens_and_resumes(home):
     stored = ROOT / "tests/fixtures/run-v1"
     model = diffpose.load(stored, device="cpu")
     heatmaps, truth = Data("demo").open().split("val").read(torch.arange(50).numpy())
-    assert (model.sample(heatmaps).mean(1) - truth).norm(dim=-1).mean() == pytest.approx(RUN_V1_ERROR, rel=0.02)
+    assert (model.sample(heatmaps).mean(1) - truth).norm(dim=-1).mean() == pytest.approx(135.3, rel=0.02)
 
     folder = run_for(model.config, "demo", Data("demo").open().fingerprint).folder
-    assert folder.name == RUN_V1_NAME
+    assert folder.name == "fast-demo-seed42-a28c2867"
     shutil.copytree(stored, folder, ignore=shutil.ignore_patterns("weights.*"))
     assert same_weights(train(model.config, Data("demo"), "cpu").weights, stored / "weights.safetensors")
 
 
 def two_processes(*arguments):
-    return start("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "diffpose", *arguments)
+    return start(
+        "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "diffpose", *arguments
+    )
 
 
 def test_two_processes_resume_after_one_is_killed(home):
@@ -139,7 +141,9 @@ def test_two_processes_resume_after_one_is_killed(home):
     psutil.Process(launcher.pid).children()[-1].kill()
     assert finish(launcher)[0] != 0 and not finished_runs()
     status, output = finish(two_processes(*arguments))
-    assert status == 0 and "Resuming" in output and same_weights(finished_runs()[0].weights, whole / "weights.safetensors")
+    assert (
+        status == 0 and "Resuming" in output and same_weights(finished_runs()[0].weights, whole / "weights.safetensors")
+    )
 
 
 def test_two_processes_give_the_table_of_one(home, uninterrupted):
@@ -173,5 +177,7 @@ def test_a_killed_job_costs_a_study_only_its_own_work(home, uninterrupted):
         time.sleep(chance.uniform(5, 14))
         kill(study)
     assert "jobs are already finished" in run("papermill", *command)
-    assert survivor.weights.stat().st_mtime_ns == written and len(list(home.glob("outputs/*/metrics/*/summary.csv"))) == 4
+    assert (
+        survivor.weights.stat().st_mtime_ns == written and len(list(home.glob("outputs/*/metrics/*/summary.csv"))) == 4
+    )
     assert same_weights(finished_runs()[-1].weights, uninterrupted.weights)

@@ -50,7 +50,9 @@ SAME_MAPS = {
     "float16": lambda maps: maps.half(),
     "bytes": lambda maps: (255 * maps).round().byte(),
     "a negative floor": lambda maps: maps.where(maps > 1e-4, -0.01),
-    "127 cells": lambda maps: torch.nn.functional.pad(interpolate(maps, 127, mode="bilinear", align_corners=True), (0, 1, 0, 1)),
+    "127 cells": lambda maps: torch.nn.functional.pad(
+        interpolate(maps, 127, mode="bilinear", align_corners=True), (0, 1, 0, 1)
+    ),
     "needs gradients": lambda maps: maps.clone().requires_grad_(),
 }
 

@@ -40,9 +40,17 @@ def test_papermill_trains_and_evaluates_with_no_output_path(home):
     assert "already finished" in again and "val_mpjpe" in again
 
 
-def test_a_mistyped_parameter_stops_before_any_work(home):
-    status, output = in_a_terminal("nbs/train.ipynb", "-p", "sead", 3)
-    assert status == 1 and "Did you mean 'seed'?" in output and not list(home.iterdir())
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-p", "sead", 3], "Did you mean 'seed'?"),
+        (["-y", "sead: 3"], "'seed'?"),
+        (["-p", "seed", "x"], "seed must be"),
+    ],
+)
+def test_a_bad_parameter_stops_before_any_work(home, arguments, message):
+    status, output = in_a_terminal("nbs/train.ipynb", *arguments)
+    assert status == 1 and message in output and "Traceback" not in output and not list(home.glob("outputs/fast*"))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +73,7 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     run("nbdev-export", cwd=tmp_path)
     fresh, committed = (
-        {path.relative_to(root): path.read_text() for path in root.glob("diffpose/**/*.py")} for root in (tmp_path, ROOT)
+        {path.relative_to(root): path.read_text() for path in root.glob("diffpose/**/*.py")}
+        for root in (tmp_path, ROOT)
     )
     assert fresh == committed, "run `make export`"

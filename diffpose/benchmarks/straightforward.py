@@ -29,7 +29,7 @@ class Straightforward(nn.Module):
         self.condition_emb = nn.ModuleDict(embedding)
         self.denoise_fn = nn.ModuleDict({"upscale": nn.Linear(2097, 1024), **blocks, "pose": nn.Linear(1024, 48)})
 
-        weights, entry = {authors_name(name): w for name, w in model.named_parameters()}, model.denoiser.entry
+        weights, entry = {authors_name(name): w.data for name, w in model.named_parameters()}, model.denoiser.entry
         weights["denoise_fn.upscale.weight"] = torch.cat([entry.from_state.weight, entry.from_condition.weight], 1)
         self.load_state_dict(weights)
         self.ddpm = DDPM(Process())

@@ -100,7 +100,9 @@ def reading_mocap(source: str) -> Call:
 def reading_store(examples: int) -> Call:
     """Training examples from a store of 2,000 random heatmaps."""
     poses = np.pad(np.ones((2000, 16, 3)), ((0, 0), (1, 0), (0, 0)))
-    recording = Recording("train", "S1", "Eating", 0, "54138969", np.arange(2000), np.ones((2000, 4)), poses, iter)
+    recording = Recording(
+        "train", "S1", "Eating", 0, "54138969", np.arange(2000), np.ones((2000, 4)), poses, lambda: iter([])
+    )
     pieces = (np.random.default_rng(piece).random((100, 16, 64, 64), np.float32) for piece in range(20))
     write_store(folder := home() / "data/h36m", Survey([recording]), lambda _: pieces, "h36m", "random", "")
     store = Data("h36m", folder).open()

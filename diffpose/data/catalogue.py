@@ -6,8 +6,9 @@
 __all__ = ['DATASETS', 'Data']
 
 # %% ../../nbs/api/data/catalogue.ipynb #7abc2c71
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from .dataset import Dataset
 from .licensed import open_licensed
@@ -16,7 +17,7 @@ from .mocap import cmu_motion, read_motion, split_by_clip
 from .prior import demo_motion
 from .simulated import CMU_NOTE, Simulated
 from ..errors import InputError, check_choice
-from ..files import locate
+from ..files import home, locate
 
 # %% ../../nbs/api/data/catalogue.ipynb #7b5d6474
 DATASETS = ("demo", "cmu", "mocap", "h36m", "3dhp", "wide")
@@ -43,6 +44,12 @@ class Data:
         if not path and self.name in ("mocap", "wide"):
             raise InputError(f"The data set {self.name} needs `data`: the folder that holds its files.")
         return replace(self, path=path, frame_list=frames, validation=validation == "true")
+
+    def record(self) -> dict[str, Any]:
+        """The fields, for a run's settings. A path inside the project is relative, so the project can be moved."""
+        data = self.resolved()
+        inside = data.path and Path(data.path).is_relative_to(home())
+        return asdict(replace(data, path=Path(str(data.path)).relative_to(home()).as_posix()) if inside else data)
 
     def open(self, variety: float = 1) -> Dataset:
         """The data set. `variety` is how far motion capture is varied in training."""

@@ -51,7 +51,7 @@ def missing_joints(points: Tensor, dice: Dice) -> Tensor:
 
 
 def simulate_keypoints(scene: Scene, dice: Dice, complete: bool = False) -> tuple[Tensor, Tensor]:
-    """Keypoints `(B, 21, 2)` at some scale, and their scores `(B, 21)`. Unless `complete`, some are unknown and score 0."""
+    """Keypoints `(B, 21, 2)` at some scale, and their scores `(B, 21)`. Unless `complete`, some score 0."""
     count = len(UNION)
     placed = _as_detectors_place_them(scene.pose, dice)
     points = project(placed, scene.pelvis) * scene.pelvis[:, None, 2:]  # in millimetres at the pelvis's depth

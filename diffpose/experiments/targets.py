@@ -21,8 +21,7 @@ from ..data.wide import WIDE_STAGE
 from ..metrics import calibration_error, truth_ranks
 from ..model.model import DiffPose
 from ..prediction.angles import joint_angles
-from ..prediction.lifting import lift
-from ..prediction.modes import find_modes
+from ..prediction.lifting import draw_people, lift
 from ..prediction.person import Person
 from ..progress import progress
 from ..skeleton import COCO, UNION, indices
@@ -39,9 +38,13 @@ def modes_against_draws(model: DiffPose, dataset: Dataset, split_name: str = "te
     assert split is not None
     for frame in progress(spread_rows(np.arange(len(split.table)), frames), "Modes"):
         heatmaps, (truth,) = split.read(np.array([frame]))
-        (draws,) = model.sample(for_joints(heatmaps, dataset.joints, model.joints), 2000, int(frame))
-        chosen = {"20 draws": draws[:20], "200 draws": draws[:200]}
-        chosen |= {f"20 modes of {count} draws": find_modes(draws[:count], 20).poses for count in (200, 2000)}
+        maps, unseen = for_joints(heatmaps, dataset.joints, model.joints), (torch.empty(1, 21, 2), torch.zeros(1, 21))
+        (person,) = draw_people(model, maps, torch.zeros(1, 3), unseen, 200, int(frame))
+        chosen = {
+            "20 draws": person.hypotheses[:20],
+            "200 draws": person.hypotheses,
+            "20 modes": person.modes(20).poses,
+        }
         rows.append({name: best_error(poses, truth) for name, poses in chosen.items()})
     return pd.DataFrame(rows).mean()
 

@@ -17,16 +17,14 @@ from .variables import Variables
 def energy_loss(draws: Tensor, truth: Tensor) -> Tensor:
     """The energy score of `draws` `(B, K, ..., D)` against `truth` `(B, 1, ..., D)`, by distance along `D`."""
     apart = draws - draws.roll(1, 1)
-    near, far = ((gap.square().sum(-1) + 1e-4).pow(Energy.power / 2).mean() for gap in (draws - truth, apart))
-    return near - far / 2
+    error, spread = ((gap.square().sum(-1) + 1e-4).sqrt().mean() for gap in (draws - truth, apart))
+    return error - spread / 2
 
 # %% ../../nbs/api/model/energy.ipynb #06e163f0
 class Energy(nn.Module):
     """A generator that needs one call of the network."""
 
     noise_draws = 1
-    weights = (1.0, 1.0, 1.0)
-    power = 1.0
 
     def __init__(self, variables: Variables) -> None:
         super().__init__()
@@ -38,7 +36,7 @@ class Energy(nn.Module):
         with torch.autocast(clean.device.type, enabled=False):
             poses = self.variables.decode(vectors) / 100
         views = (poses.flatten(2) / 17**0.5, poses, to_bones(poses))
-        return torch.stack([w * energy_loss(view[:, 1:], view[:, :1]) for w, view in zip(self.weights, views)]).sum()
+        return torch.stack([energy_loss(view[:, 1:], view[:, :1]) for view in views]).sum()
 
     def sample(self, denoise: Denoise, noise: Tensor) -> Tensor:
         """The network's answer to `noise[0]`."""

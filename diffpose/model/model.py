@@ -72,8 +72,12 @@ class DiffPose(nn.Module):
         self.variables: Variables = BoneVariables() if network.variables == "bones" else JointVariables()
         self.embedding = EMBEDDINGS[network.embedding](network)
         self.denoiser = Denoiser(self.variables.size, self.embedding.size, network)
-        self.process = (
-            Energy(self.variables) if kind == "energy" else {"ddpm": DDPM, "flow": Flow}[kind](config.process)
+        self.process: DDPM | Flow | Energy = (
+            Energy(self.variables)
+            if kind == "energy"
+            else Flow(config.process)
+            if kind == "flow"
+            else DDPM(config.process)
         )
         self.register_buffer("temperature", torch.ones(len(self.sources)))
 
@@ -109,7 +113,7 @@ class DiffPose(nn.Module):
             chain, rows = self._sampler(precision), 16_384 if self.device.type == "cuda" else 1024
             for images, hypotheses in _pieces(len(poses), n, rows):
                 piece = poses[images, hypotheses]
-                inputs = self._evidence(given, images, piece.shape[1], generator)
+                inputs = self.evidence(given, images, piece.shape[1], generator)
                 if self.config.network.sources:
                     hint = torch.zeros(len(piece), 17, 3) if guess is None else guess[images]
                     inputs += [torch.full((len(piece),), tag, device=self.device), hint.to(self.device)]
@@ -124,14 +128,16 @@ class DiffPose(nn.Module):
         _SAMPLERS.pop(self, None)  # a CUDA graph changes weights without counting it
         return super().train(mode)
 
-    def _evidence(self, given: Tensor | Candidates, images: slice, n: int, generator: torch.Generator) -> list[Tensor]:
+    def evidence(self, given: Tensor | Candidates, images: slice, n: int, generator: torch.Generator) -> list[Tensor]:
+        """What the embedding sees of some `images`, for `n` hypotheses each."""
         if isinstance(given, Candidates):
             return [part[images].to(self.device) for part in given]
         maps = at_model_size(given[images].to(self.device))
         if not self.candidates:
             return [maps]
         sets = n if self.embedding.per_hypothesis else 1
-        drawn = draw_candidates(maps, self.candidates, self.config.network.peak, sets, generator)
+        count = self.candidates * getattr(self.embedding, "OVERSAMPLING", 1)
+        drawn = draw_candidates(maps, count, self.config.network.peak, sets, generator)
         return [part.flatten(0, 1) for part in drawn]
 
     @staticmethod
@@ -146,11 +152,13 @@ class DiffPose(nn.Module):
         known = _SAMPLERS.setdefault(self, {})
         if precision not in known or known[precision][0] != stamp:
             embedding, denoiser = tune(self.embedding, self.denoiser, precision)
+            # The first reverse step multiplies errors 30 times, which is too much for 8 bits.
+            opening = tune(self.embedding, self.denoiser, "float32")[1] if precision == "int8" else denoiser
             process, variables = self.process, self.variables
 
             def chain(noise: Tensor, *inputs: Tensor) -> Tensor:
-                context = DiffPose._context(embedding, denoiser, inputs, noise.shape[1])
-                return variables.decode(process.sample(partial(denoiser, context=context), noise))
+                context, turns = DiffPose._context(embedding, opening, inputs, noise.shape[1]), iter([opening])
+                return variables.decode(process.sample(lambda x, t: next(turns, denoiser)(x, t, context), noise))
 
             known[precision] = stamp, Graphed(chain)
         return known[precision][1]

@@ -47,6 +47,7 @@ class PooledEmbedding(nn.Module):
     """A residual network over the pooled candidates."""
 
     per_hypothesis = False
+    OVERSAMPLING = 8  # moments do not depend on the count, so sampling affords steadier ones than training does
 
     def __init__(self, network: Network) -> None:
         super().__init__()

@@ -11,12 +11,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from .denoiser import Denoiser, Entry
-from .embedding import TransformerEmbedding
-from .layers import ACTIVATIONS, Dense
 from torch import Tensor, nn
 
 from ..errors import InputError, check_choice
+from .denoiser import Denoiser, Entry
+from .embedding import TransformerEmbedding
+from .layers import ACTIVATIONS, Dense
 
 # %% ../../nbs/api/model/tuning.ipynb #063032c0
 def fold(first: nn.Linear, second: nn.Linear, bias: bool = True) -> Dense:

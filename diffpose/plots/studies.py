@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pandas as pd
 import seaborn as sns
-from ..studies.published import published
-from ..studies.results import gather_results, of_study, study_tables
 from matplotlib.figure import Figure
 
 from ..checkpoints import load
@@ -21,6 +19,8 @@ from ..files import home
 from .poses import new_figure
 from .reports import plot_gallery, save_figures
 from ..runs import Run
+from ..studies.published import published
+from ..studies.results import gather_results, of_study, study_tables
 from ..tables import write_table
 
 # %% ../../nbs/api/plots/studies.ipynb #a9b64b60
@@ -63,14 +63,14 @@ def report_study(base: Config, dataset: str, frames: int | None) -> tuple[dict[s
         figures["hypothesis-count"] = plot_curves(results.curve, "hypotheses", "detector", published(dataset))
     for study in ("candidates", "steps"):
         rows = of_study(results.summary, study)
-        if rows["variant"].nunique() > 1:
+        if len(rows[~rows["variant"].isin(["32 candidates", "32 without the peak", "25 steps"])]):  # beyond components
             number, series = (rows["variant"].str.split(n=1).str[part] for part in (0, 1))
             figures[f"{study}-count"] = plot_curves(
                 rows.assign(**{study: number.astype(int)}, series=series), study, "series"
             )
     if len(components := of_study(results.summary, "components")):
         figures["diversity"] = plot_diversity(components)
-    for run in (Run(Path(path)) for path in results.curve["run"].unique()[:1]):
-        if run.finished and run.record["data"]["name"] == dataset:
-            figures["gallery"] = plot_gallery(load(run.folder), Data(**run.record["data"]["source"]).open())
+    runs = (Run(Path(path)) for path in results.curve["run"].unique())
+    if run := next((run for run in runs if run.finished and run.record["data"]["name"] == dataset), None):
+        figures["gallery"] = plot_gallery(load(run.folder), Data(**run.record["data"]["source"]).open())
     return tables, save_figures(figures, folder, results.summary["note"][0])

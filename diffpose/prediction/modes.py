@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from ..errors import InputError
-from ..geometry import from_bones, to_bones
 
 # %% ../../nbs/api/prediction/modes.ipynb #042892c6
 class Modes(NamedTuple):
@@ -25,7 +24,7 @@ class Modes(NamedTuple):
 
 def _seeds(points: Tensor, count: int) -> Tensor:
     """Hypotheses picked one by one, each to bring the others nearest to some pick."""
-    distances = torch.cdist(points[:256], points)
+    distances = torch.cdist(points[:256], points[:1000])
     nearest, chosen = torch.full_like(distances[0], torch.inf), []
     for _ in range(count):
         chosen.append(int(torch.minimum(distances, nearest).sum(1).argmin()))
@@ -33,17 +32,25 @@ def _seeds(points: Tensor, count: int) -> Tensor:
     return points[chosen]
 
 
+def _members(distances: Tensor, weights: Tensor | float) -> Tensor:
+    """For `distances` `(n, k)`, each centre's normalised `weights` `(..., k, n)` over the hypotheses nearest to it."""
+    nearest = one_hot(distances.argmin(1), distances.shape[1]).to(distances)
+    used = nearest.any(0)
+    return normalize((nearest * weights).mT, p=1, dim=-1)[..., used, :]
+
+
 def find_modes(hypotheses: Tensor, count: int) -> Modes:
     """Up to `count` modes of `hypotheses` `(n, 17, 3)`."""
     if not isinstance(count, int) or not 1 <= count <= 256:
         raise InputError(f"The number of modes must be a whole number from 1 to 256, not {count!r}.")
-    points = (hypotheses - hypotheses.mean(0)).flatten(1)
+    points, by_joint = hypotheses.flatten(1), hypotheses.transpose(0, 1).contiguous()
     centres = _seeds(points, count)
-    for _ in range(10):
-        members = one_hot(torch.cdist(points, centres).argmin(1)).T.to(points)
-        sizes, order = members.sum(1).sort(descending=True, stable=True)
-        shares = normalize(members[order[sizes > 0]], p=1)
-        centres = shares @ points
-    bones = to_bones(hypotheses)
-    directions = normalize((shares @ bones.flatten(1)).view(-1, 16, 3), dim=-1)
-    return Modes(from_bones(directions * (shares @ bones.norm(dim=-1))[..., None]), sizes[sizes > 0] / len(points))
+    for _ in range(15):
+        centres = _members(torch.cdist(points, centres), 1) @ points
+    modes = centres.view(-1, 17, 3).transpose(0, 1)
+    for _ in range(12):  # one step of Weiszfeld's iteration per round
+        distances = torch.cdist(by_joint, modes)
+        modes = _members(distances.sum(0), 1 / (distances + 1)) @ by_joint
+
+    sizes, order = torch.cdist(by_joint, modes).sum(0).argmin(1).bincount().sort(descending=True, stable=True)
+    return Modes(modes.transpose(0, 1)[order[sizes > 0]], sizes[sizes > 0] / len(points))

@@ -8,7 +8,7 @@ __all__ = ['default_detector', 'WithFinder', 'torch_threads', 'Predictor']
 # %% ../../nbs/api/prediction/predictor.ipynb #b5c400de
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from ..detectors.base import Detection, Detector
 from ..errors import InputError, reading
 from ..model.model import DiffPose, check_request
 from .keypoint_files import read_keypoints
-from .lifting import lift, shipped_model
+from .lifting import draw_people, lift, shipped_model
 from .person import Frame, Person
 from .smoothing import SMOOTHING_SECONDS, steadied
 from .tracking import Tracker
@@ -115,13 +115,14 @@ class Predictor:
         heatmaps = for_joints(torch.stack([each.heatmaps for each in found]), detector.joints, self._model.joints)
         guesses = [each.guess for each in found if each.guess is not None]
         guess = torch.stack(guesses) if guesses else None
-        clouds = self._model.sample(heatmaps, self.n, self.seed, source=detector.name, guess=guess)
         points = for_joints(torch.stack([each.keypoints for each in found]), detector.joints, UNION)
         points[:, [name not in detector.joints for name in UNION]] = torch.nan
         scores = for_joints(torch.stack([each.scores for each in found]), detector.joints, UNION)
-        return [
-            Person(seen[who].crop.to_camera(clouds[row]), points[row], scores[row], who) for row, who in enumerate(seen)
-        ]
+        rotations = torch.tensor([[0, 0, each.crop.angle] for each in found])
+        people = draw_people(
+            self._model, heatmaps, rotations, (points, scores), self.n, self.seed, detector.name, guess
+        )
+        return [replace(person, identity=who) for person, who in zip(people, seen)]
 
     def photo(self, image: np.ndarray, name: str = "") -> Frame:
         """Everyone in an RGB uint8 `image`."""

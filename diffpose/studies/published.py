@@ -36,7 +36,7 @@ DiffPose original,10000,80.0,55.1,92.8,90.7,91.4,91.7"""
 def published(dataset: str) -> pd.DataFrame:
     """A row per protocol, method and number of hypotheses. It is empty for a data set that the paper did not use."""
     if not (text := {"h36m": _HUMAN36M, "3dhp": _MPI3DHP}.get(dataset)):
-        return pd.DataFrame(columns=["protocol", "method", "hypotheses"])
+        return pd.DataFrame(columns=["protocol", "method", "hypotheses", "mpjpe"])
     wide = pd.read_csv(StringIO(text), index_col=["method", "hypotheses"])
     wide.columns = pd.MultiIndex.from_tuples([name.rsplit(" ", 1) for name in wide], names=["protocol", None])
     table = wide.stack("protocol", future_stack=True).dropna(how="all").reset_index()

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from .variants import STUDIES, VARIANTS
 
 from ..config import Config
 from ..data.catalogue import Data
@@ -20,6 +19,7 @@ from ..evaluation import Scoring, evaluate
 from ..files import home
 from ..progress import progress, say
 from ..runs import run_for
+from .variants import STUDIES, VARIANTS
 from ..training.loop import train
 
 # %% ../../nbs/api/studies/sweeps.ipynb #21c2ee6f
@@ -82,7 +82,8 @@ def run_jobs(jobs: list[Job], cluster: str = "local", parallel: int = 1, slurm: 
         executor = submitit.LocalExecutor(logs)
         executor.update_parameters(timeout_min=10**7, gpus_per_node=int(torch.cuda.is_available()))
 
-    running, failures = [], []
+    running: list[Any] = []
+    failures = []
     with progress(None, "Jobs", total=len(waiting)) as bar:
         while waiting or running:
             while waiting and len(running) < parallel:

@@ -8,10 +8,10 @@ __all__ = ['fit_temperature']
 # %% ../../nbs/api/training/calibration.ipynb #e80770d3
 from collections.abc import Callable
 
-from ..metrics import calibration_error, truth_ranks
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from ..metrics import calibration_error, truth_ranks
 from ..model.model import DiffPose
 
 # %% ../../nbs/api/training/calibration.ipynb #c5dfe18d

@@ -8,7 +8,6 @@ __all__ = ['LOG_ROWS', 'CHECK_EVERY_STEPS', 'SAVE_EVERY_SECONDS', 'train']
 # %% ../../nbs/api/training/loop.ipynb #8c9d8874
 import time
 from contextlib import nullcontext
-from dataclasses import asdict
 from functools import partial
 from io import BytesIO
 from typing import Any
@@ -52,7 +51,7 @@ def _validate(model: DiffPose, val: Split | None) -> dict[str, float]:
 
 def _finish(run: Run, model: DiffPose, dataset: Dataset) -> None:
     for source, (evidence, truth, _, guess) in dataset.calibration_sets().items() if model.config.calibrate else ():
-        fit_temperature(model, source, partial(model.sample, evidence, n=50, source=source, guess=guess), truth)
+        fit_temperature(model, source, partial(model.sample, evidence, source=source, guess=guess), truth)
     with atomic(run.weights) as file:
         file.write_bytes(save({name: tensor.contiguous() for name, tensor in model.state_dict().items()}))
 
@@ -109,7 +108,7 @@ def train(config: Config, data: Data, device: str = "auto") -> Run:
             if rank == 0:
                 say(f"Training {run.folder.name} on {where}. {examples.note}")
                 about = {name: getattr(examples, name) for name in ("name", "fingerprint", "detector", "note")}
-                run.describe(config, about | {"source": asdict(data.resolved())})
+                run.describe(config, about | {"source": data.record()})
                 for leftover in run.folder.glob(".partial-*"):
                     leftover.unlink()
             _optimise(run, trainer)
