@@ -138,11 +138,10 @@ _FAST = Config(
     process=Process("energy", sampling_steps=1),
     optimiser=Optimiser("muon", 2000, 256, draws=4, learning_rate=4e-3, decay=True, weight_decay=0.01, average=0),
 )
-_HOUR = _FAST.change(
-    preset="fast-hour", embedding_width=384, embedding_blocks=3, blocks=3, steps=10_000, batch_size=1024
-)
-_SHIPPED = _HOUR.change(
-    preset="shipped", joints=UNION, sources=SOURCES, embedding_width=512, embedding_blocks=4
+_LARGER = _FAST.change(embedding_blocks=3, embedding_width=384, blocks=3, batch_size=1024)
+_HOUR = _LARGER.change(preset="fast-hour", steps=9000, variety=0.7)
+_SHIPPED = _LARGER.change(
+    preset="shipped", joints=UNION, sources=SOURCES, embedding_blocks=4, embedding_width=512
 ).change(width=384, steps=24_000, batch_size=2048, learning_rate=3e-3, weight_decay=0.03)
 PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _SHIPPED)}
 

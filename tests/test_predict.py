@@ -254,4 +254,4 @@ def test_video_reads_only_a_little_ahead_and_leaves_torch_as_it_was():
     frames = predictor.Predictor(boxes=[10, 8, 182, 255], n=4).video(images)
     first, during = next(frames), torch.get_num_threads()
     torch.set_num_threads(before)
-    assert [person.identity for person in first.people] == [0] and len(read) == LAG + 1 and during == 2
+    assert [person.identity for person in first.people] == [0] and len(read) == LAG + 2 and during == 2

@@ -36,9 +36,9 @@ def _seconds(call: Call) -> float:
 
 
 def time_call(call: Call, budget_seconds: float) -> float:
-    """The median time of `call`. One that takes longer than the budget is timed once, cold."""
-    if (first := _seconds(call)) > budget_seconds:
-        return first
+    """The median time of `call`, after one to warm up. A call that takes longer than the budget is timed once."""
+    if _seconds(call) > budget_seconds:
+        return _seconds(call)
     times = [_seconds(call) for _ in range(3)]
     while sum(times) < budget_seconds:
         times.append(_seconds(call))
@@ -53,7 +53,7 @@ def _resident_mb(field: str) -> float:
 def _measure_here(case: Callable[..., Call], arguments: tuple, budget_seconds: float, threads: int) -> dict[str, float]:
     torch.set_num_threads(threads)
     with TemporaryDirectory() as scratch:
-        os.environ.update(DIFFPOSE_HOME=scratch, TQDM_DISABLE="1")
+        os.environ["DIFFPOSE_HOME"] = scratch
         call = case(*arguments)
         if (peak := Path("/proc/self/clear_refs")).exists():
             peak.write_text("5")  # Linux forgets this process's peak so far
@@ -63,7 +63,7 @@ def _measure_here(case: Callable[..., Call], arguments: tuple, budget_seconds: f
 
 def measure(case: Callable[..., Call], *arguments: Any, budget_seconds: float = 3) -> dict[str, float]:
     """The time of a case's call, and on Linux the peak of main memory that it adds."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+    with patch.dict(os.environ, TQDM_DISABLE="1"), ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_measure_here, case, arguments, budget_seconds, torch.get_num_threads()).result()
 
 # %% ../../nbs/api/benchmarks/timing.ipynb #c4df799e

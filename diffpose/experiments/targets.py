@@ -32,7 +32,7 @@ def best_error(poses: Tensor, truth: Tensor) -> float:
     return float((poses - truth).norm(dim=-1).mean(-1).min())
 
 
-def modes_against_draws(model: DiffPose, dataset: Dataset, split_name: str = "test", frames: int = 1000) -> pd.Series:
+def modes_against_draws(model: DiffPose, dataset: Dataset, split_name: str = "test", frames: int = 500) -> pd.Series:
     """The best of 20 modes, beside the best of 20 and of 200 plain draws."""
     split, rows = dataset.split(split_name), []
     assert split is not None
@@ -40,12 +40,10 @@ def modes_against_draws(model: DiffPose, dataset: Dataset, split_name: str = "te
         heatmaps, (truth,) = split.read(np.array([frame]))
         maps, unseen = for_joints(heatmaps, dataset.joints, model.joints), (torch.empty(1, 21, 2), torch.zeros(1, 21))
         (person,) = draw_people(model, maps, torch.zeros(1, 3), unseen, 200, int(frame))
-        chosen = {
-            "20 draws": person.hypotheses[:20],
-            "200 draws": person.hypotheses,
-            "20 modes": person.modes(20).poses,
-        }
-        rows.append({name: best_error(poses, truth) for name, poses in chosen.items()})
+        assert person.redraw
+        errors = (person.redraw(2000) - truth).norm(dim=-1).mean(-1)  # several sets, for a steadier mean
+        plain = {f"{count} draws": float(errors.view(-1, count).amin(1).mean()) for count in (20, 200)}
+        rows.append(plain | {"20 modes": best_error(person.modes(20).poses, truth)})
     return pd.DataFrame(rows).mean()
 
 # %% ../../nbs/api/experiments/targets.ipynb #ef512df7

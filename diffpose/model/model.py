@@ -152,12 +152,12 @@ class DiffPose(nn.Module):
         known = _SAMPLERS.setdefault(self, {})
         if precision not in known or known[precision][0] != stamp:
             embedding, denoiser = tune(self.embedding, self.denoiser, precision)
-            # The first reverse step multiplies errors 30 times, which is too much for 8 bits.
+            # The first reverse steps multiply errors up to 30 times, which is too much for 8 bits.
             opening = tune(self.embedding, self.denoiser, "float32")[1] if precision == "int8" else denoiser
             process, variables = self.process, self.variables
 
             def chain(noise: Tensor, *inputs: Tensor) -> Tensor:
-                context, turns = DiffPose._context(embedding, opening, inputs, noise.shape[1]), iter([opening])
+                context, turns = DiffPose._context(embedding, opening, inputs, noise.shape[1]), iter([opening] * 2)
                 return variables.decode(process.sample(lambda x, t: next(turns, denoiser)(x, t, context), noise))
 
             known[precision] = stamp, Graphed(chain)

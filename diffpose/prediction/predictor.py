@@ -7,6 +7,7 @@ __all__ = ['default_detector', 'WithFinder', 'torch_threads', 'Predictor']
 
 # %% ../../nbs/api/prediction/predictor.ipynb #b5c400de
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -133,11 +134,20 @@ class Predictor:
     def video(self, images: Iterable[tuple[float, np.ndarray]], name: str = "") -> Iterator[Frame]:
         """Everyone in RGB uint8 `images` with rising times. All frames share one seed, so that noise adds no jitter."""
         tracker = Tracker(self.matching_detector(), self._boxes)
-        frames = (
-            Frame(self.people(tracker.step(image, time)), name, image, number, time).labelled()
-            for number, (time, image) in enumerate(images)
-        )
-        steady = steadied(frames, self.smoothing)
+        seen = ((number, time, image, tracker.step(image, time)) for number, (time, image) in enumerate(images))
+
+        def frames() -> Iterator[Frame]:
+            """While one frame is lifted, a thread reads the next and finds its people."""
+            with ThreadPoolExecutor(1) as ahead:
+                current = next(seen, None)
+                while current:
+                    (number, time, image, found), following = current, ahead.submit(next, seen, None)
+                    frame = Frame(self.people(found), name, image, number, time).labelled()
+                    wait([following])  # the caller's code may want the detector too
+                    yield frame
+                    current = following.result()
+
+        steady = steadied(frames(), self.smoothing)
         while True:
             with torch_threads(self.threads()):  # not across the yield, where the caller's code runs
                 frame = next(steady, None)

@@ -17,7 +17,7 @@ from ..geometry import geometric_median
 from .person import Frame
 
 # %% ../../nbs/api/prediction/smoothing.ipynb #1615f51d
-SMOOTHING_SECONDS = 0.07  # σ; `experiments.video` measures its effect
+SMOOTHING_SECONDS = 0.1  # σ; `experiments.video` measures its effect
 LAG = 6  # frames on each side
 _VOTES = 200  # the most hypotheses that one frame gives
 
