@@ -26,7 +26,7 @@ _Device = Annotated[str, Option(help="auto, cpu, cuda, …")]
 # %% ../nbs/api/cli.ipynb #090f73bf
 @app.command()
 def train(
-    preset: Annotated[str, Option(help="fast, paper, study or shipped.")] = "fast",
+    preset: Annotated[str, Option(help="fast, fast-hour, paper, study or shipped.")] = "fast",
     dataset: Annotated[str, Option(help="demo, cmu, mocap, h36m or wide.")] = "demo",
     data: _Path = "",
     seed: int = 42,

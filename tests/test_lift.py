@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import diffpose
 from diffpose.checkpoints import SHIPPED
 from diffpose.data.catalogue import Data
+from diffpose.data.mannequin import draw_clip
 from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, score_model
 from diffpose.geometry import project, standing_pose, turn, with_face
@@ -71,3 +72,12 @@ def test_the_shipped_model_is_small_accurate_and_calibrated(shared):
     cmu = Data("cmu", shared / "mocap/cmu-asfamc.zip").open()
     row = score_model(diffpose.load(), cmu, Scoring("val", frames=300)).summary.iloc[0]
     assert row["mpjpe"] < 60 and row["ece"] < 0.04 and row["symmetry"] < 0.01
+
+
+def test_a_turned_photo_gives_a_turned_pose():
+    (picture,) = draw_clip(TRUTH[None], torch.tensor([0, 0, 4000.0]), 3, "casual", (400, 400))
+    for quarter_turns in (0, 1, 2):
+        (person,) = diffpose.predict(np.rot90(picture.image, quarter_turns).copy())
+        expected = turn(TRUTH, "z", torch.tensor(-quarter_turns * np.pi / 2))
+        assert (person.pose - expected).norm(dim=-1).mean() < 130
+        assert (person.modes(1).poses[0] - person.pose).norm(dim=-1).mean() < 30
