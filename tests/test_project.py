@@ -68,6 +68,9 @@ def test_the_training_page_runs_at_a_small_size(home):
     for program, *arguments in commands(ROOT / "docs/training.md"):
         flag = (lambda name: ["-p", name]) if program == "papermill" else (lambda name: [f"--{name}"])
         small = [*flag("steps"), 10] if "train" in " ".join(arguments) else [*flag("frames"), 10]
+        if "train" in " ".join(arguments) and "changes" not in arguments:
+            small += [*flag("changes"), TINY]
+        arguments = [f"{word}, {TINY}" if "kind=" in word else word for word in arguments]
         if program == "torchrun":
             arguments = ["--local-addr", "127.0.0.1", *arguments, "--device", "cpu"]
         run(program, *arguments, *small)

@@ -176,7 +176,8 @@ class BlazePose(Detector):
             for tile in tiles(width, height):
                 while self._scan(image, tile, people):
                     pass
-        return sorted(people, key=lambda person: -person.crop.size)
+        plain = [person for person in people if person.clarity >= _PLAIN]  # a faint one counts only when alone
+        return sorted(plain or people, key=lambda person: -person.crop.size)
 
     def _starts(self, image: np.ndarray, box: np.ndarray) -> Iterator[Crop]:
         x0, y0, x1, y1 = box.tolist()
