@@ -11,7 +11,6 @@ from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
-from .runs import find_run
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from .devices import pick_device
 from .errors import InputError, reading
 from .files import ASSETS, locate
 from .model.model import DiffPose
+from .runs import find_run
 
 # %% ../nbs/api/checkpoints.ipynb #0dde1926
 SHIPPED = ASSETS / "model"

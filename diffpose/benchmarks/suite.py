@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pandas as pd
-from .timing import matrix_rate, measure, sampling_operations
 
 from . import work
+from .timing import matrix_rate, measure, sampling_operations
 from ..checkpoints import load
 from ..config import configure
 from ..errors import check_choice

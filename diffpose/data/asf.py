@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from .rig import Rig, bone_directions, euler_matrices
 
+from .rig import Rig, bone_directions, euler_matrices
 from ..errors import reading
 
 # %% ../../nbs/api/data/asf.ipynb #52c4eed3

@@ -9,10 +9,10 @@ __all__ = ['KINDS', 'HELD_OUT', 'posture_directions']
 from math import pi
 
 import torch
-from .dice import Dice
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .dice import Dice
 from ..geometry import constant, standing_pose, take, to_bones, turn
 
 # %% ../../nbs/api/data/postures.ipynb #4e354835

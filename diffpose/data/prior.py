@@ -11,11 +11,11 @@ from math import pi
 import numpy as np
 import pandas as pd
 import torch
-from .mocap import Motion
 from scipy.cluster.vq import kmeans2
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .mocap import Motion
 from ..files import ASSETS
 from ..geometry import turn
 

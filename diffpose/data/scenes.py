@@ -11,10 +11,10 @@ from math import log, pi
 from typing import NamedTuple
 
 import torch
-from .dice import Dice
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .dice import Dice
 from ..geometry import constant, from_bones, rotate, take, turn
 from ..skeleton import BONE_LENGTHS_MM, BONE_PARTS, JOINTS, mirrored
 

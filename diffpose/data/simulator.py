@@ -10,11 +10,11 @@ from math import pi
 from typing import NamedTuple
 
 import torch
-from .dice import Dice
-from .scenes import Scene
 from torch import Tensor
 
 from ..candidates import CELLS, Candidates
+from .dice import Dice
+from .scenes import Scene
 from ..geometry import constant, project, take, with_face
 from ..skeleton import UNION, indices, mirrored
 

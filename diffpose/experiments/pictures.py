@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from .targets import judge
 from torch import Tensor
 
 from ..data.mixture import as_batch
 from ..data.postures import KINDS
 from ..data.rendered import Rendered
+from .targets import judge
 from ..model.model import DiffPose
 from ..prediction.person import Person
 from ..prediction.photos import predict

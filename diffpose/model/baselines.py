@@ -7,10 +7,10 @@ __all__ = ['Coordinates', 'ResNetEmbedding']
 
 # %% ../../nbs/api/model/baselines.ipynb #077a517e
 import torch
-from ..config import Network
 from torch import Tensor, nn
 
 from ..candidates import Candidates
+from ..config import Network
 from ..errors import require
 
 # %% ../../nbs/api/model/baselines.ipynb #519d496f

@@ -9,9 +9,10 @@ __all__ = ['Denoise', 'CLIP', 'cosine_betas', 'DDPM']
 from collections.abc import Callable
 
 import torch
-from ..config import Process
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, pad
+
+from ..config import Process
 
 # %% ../../nbs/api/model/ddpm.ipynb #53ca74de
 Denoise = Callable[[Tensor, Tensor], Tensor]  # (noisy vectors, step) -> the network's output

@@ -7,9 +7,10 @@ __all__ = ['Entry', 'Denoiser']
 
 # %% ../../nbs/api/model/denoiser.ipynb #0710e719
 import torch
+from torch import Tensor, nn
+
 from ..config import Network
 from .layers import Block, Dense
-from torch import Tensor, nn
 
 # %% ../../nbs/api/model/denoiser.ipynb #896fe08c
 class Entry(nn.Module):

@@ -7,10 +7,11 @@ __all__ = ['Flow']
 
 # %% ../../nbs/api/model/flow.ipynb #40ae083e
 import torch
-from ..config import Process
-from .ddpm import Denoise
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+
+from ..config import Process
+from .ddpm import Denoise
 
 # %% ../../nbs/api/model/flow.ipynb #422d994e
 class Flow(nn.Module):

@@ -9,13 +9,13 @@ __all__ = ['METRICS', 'Results', 'gather_results', 'mean_and_deviation', 'of_stu
 from typing import NamedTuple
 
 import pandas as pd
-from .published import published
-from .variants import STUDIES, variants_of
 
 from ..config import Config
 from ..errors import InputError
 from ..files import home
 from ..runs import Run
+from .published import published
+from .variants import STUDIES, variants_of
 
 # %% ../../nbs/api/studies/results.ipynb #de9eee04
 class Results(NamedTuple):
