@@ -89,7 +89,7 @@ def plot_gallery(model: DiffPose, dataset: Dataset, split_name: str = "test", co
     for (top, *below), frame, cloud in zip(axes.T, chosen, clouds):
         joint, maps = int(joints[frame]), heatmaps[frame].clamp_min(0)
         own = maps[dataset.joints.index(JOINTS[joint])]
-        top.imshow(np.maximum(own / own.max(), 0.25 * maps.amax(0)), cmap="magma")
+        top.imshow((own / own.max()).maximum(0.25 * maps.amax(0)), cmap="magma")
         top.set(title=JOINTS[joint].replace("_", " "), xticks=[], yticks=[])
         for ax, (view, columns) in zip(below, VIEWS.items()):
             draw_cloud(ax, cloud, truth[frame], view)
