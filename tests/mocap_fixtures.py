@@ -45,19 +45,21 @@ def asf_and_amc(motion, degrees=True, axis=(10, -20, 30)):
     return asf, amc
 
 
-def bvh(motion, order="ZXY", scale=1, z_up=False, positions=False, rename=str):
+def bvh(motion, order="ZXY", scale=1, z_up=False, positions=None, rename=str):
+    """`positions` gives every joint such channels: "whole" offsets, their "change", or whole with "no OFFSET"."""
     world = Rotation.from_euler("x", 90 * z_up, degrees=True)
     columns = []
 
     def node(name, offset):
-        moving = positions or name == "root"
+        moving = bool(positions) or name == "root"
         channels = [f"{axis}position" for axis in "XYZ" * moving] + [f"{axis}rotation" for axis in order]
         angles = (world * motion[name] * world.inv()).as_euler(order, degrees=True)
-        columns.extend([np.tile(offset, (len(angles), 1))] * moving + [angles])
+        columns.extend([np.tile(offset * (positions != "change"), (len(angles), 1))] * moving + [angles])
         end = world.apply(BONES[name][1]) * scale if name in BONES else np.zeros(3)
+        at_rest = offset * (positions != "no OFFSET")
         inside = "".join(node(child, end) for child in BONES if BONES[child][0] == name)
         return (
-            f"{'ROOT' if name == 'root' else 'JOINT'} {rename(name)}\n{{\nOFFSET {_numbers(offset)}\n"
+            f"{'ROOT' if name == 'root' else 'JOINT'} {rename(name)}\n{{\nOFFSET {_numbers(at_rest)}\n"
             f"CHANNELS {len(channels)} {' '.join(channels)}\n{inside or f'End Site {{ OFFSET {_numbers(end)} }}'}\n}}\n"
         )
 

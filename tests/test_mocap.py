@@ -1,5 +1,6 @@
 """Reading motion capture as people have it."""
 
+import re
 import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +20,7 @@ from diffpose.data.catalogue import Data
 from diffpose.errors import InputError
 
 reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+POSITIONS = st.sampled_from([None, "whole", "change", "no OFFSET"])
 SAVED = {
     "plain": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -26,6 +28,7 @@ SAVED = {
     "tabs": lambda text: text.replace(" ", "\t").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "blank lines and spaces": lambda text: text.replace("\n", "  \n\n").encode(),
+    "capitals": lambda text: text.upper().encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "latin-1 comment": lambda text: f"# Universität Bonn\n{text}".encode("latin-1"),
 }
@@ -51,8 +54,8 @@ def test_a_raised_knee_points_at_the_camera(tmp_path):
 
 
 @reuses_folder
-@given(st.integers(0, 999), st.permutations("XYZ"), st.sampled_from([0.01, 1, 25.4]), *[st.booleans()] * 3)
-def test_formats_units_orders_and_up_axes_give_one_pose(tmp_path, seed, order, scale, z_up, positions, degrees):
+@given(st.integers(0, 999), st.permutations("XYZ"), st.sampled_from([0.01, 1, 25.4]), POSITIONS, *[st.booleans()] * 2)
+def test_formats_units_orders_and_up_axes_give_one_pose(tmp_path, seed, order, scale, positions, z_up, degrees):
     motion = random_motion(seed)
     other = from_bvh(tmp_path, bvh(motion, "".join(order), scale, z_up, positions))
     np.testing.assert_allclose(other, from_amc(tmp_path, *asf_and_amc(motion, degrees)), atol=1e-5)
@@ -66,8 +69,9 @@ def test_files_as_people_save_them(tmp_path, saved):
     np.testing.assert_allclose(from_bvh(tmp_path, bvh(motion), SAVED[saved]), clean, atol=1e-5)
 
 
-@pytest.mark.parametrize("pattern", ["mixamorig:{Side}{part}", "{part}.{S}", "Bip01 {S} {part}"])
-def test_rig_names(tmp_path, pattern):
+@pytest.mark.parametrize("pattern", ["{Side}{part}", "{part}.{S}", "{S} {part}"])
+@pytest.mark.parametrize("prefix", ["", "mixamorig:", "mixamorig_", "Bip001 ", "CC_Base_", "Zoë_"])
+def test_rig_names(tmp_path, prefix, pattern):
     parts = {
         "femur": "Thigh",
         "tibia": "Calf",
@@ -79,10 +83,67 @@ def test_rig_names(tmp_path, pattern):
 
     def rename(name):
         side = {"l": "Left", "r": "Right"}.get(name[0], "")
-        return pattern.format(Side=side, S=side[0], part=parts[name[1:]]) if name[1:] in parts else name
+        return prefix + (pattern.format(Side=side, S=side[0], part=parts[name[1:]]) if name[1:] in parts else name)
 
     motion = random_motion(0)
     np.testing.assert_allclose(from_bvh(tmp_path, bvh(motion, rename=rename)), from_bvh(tmp_path, bvh(motion)))
+
+
+def test_the_hand_of_a_rig_with_elbows_is_not_its_wrist(tmp_path):
+    text = bvh(random_motion(0))
+    smpl = text.replace("radius", "Elbow").replace("hand", "Wrist")
+    smpl = re.sub(r"(JOINT (.)Wrist.*?)End Site \{", r"\1JOINT \2Hand { CHANNELS 0\n", smpl, flags=re.S)
+    np.testing.assert_array_equal(from_bvh(tmp_path, smpl), from_bvh(tmp_path, text))
+
+
+def test_blenders_root_above_several_bones(tmp_path):
+    text = bvh(random_motion(0), z_up=True, positions="whole")
+    wrapped = text.replace("ROOT", "ROOT __0\n{\nOFFSET 0.0 0.0 0.0\nCHANNELS 0\nJOINT").replace("MOTION", "}\nMOTION")
+    np.testing.assert_array_equal(from_bvh(tmp_path, wrapped), from_bvh(tmp_path, text))
+
+
+def test_a_joint_follows_its_position_channels(tmp_path):
+    text = bvh(dict.fromkeys(NAMES, Rotation.identity(2)), positions="whole")
+    start, last = text.rsplit("\n", 1)
+    directions = from_bvh(tmp_path, f"{start}\n{last.replace('0 -8 0', '0 0 8', 1)}")
+    np.testing.assert_allclose(directions[:, 4], [[0, 1, 0], [0, 0, -1]], atol=1e-6)  # the left thigh
+
+
+@pytest.mark.parametrize(
+    "file, old, new, cause",
+    [
+        ("01.asf", r" lradius lhand\n.*", "", "leaves out lhand"),
+        ("01_01.amc", r"\S+\n\Z", "-1.#IND\n", "-1.#ind"),
+        ("01_01.amc", r"\.(?=\d)", ",", "could not convert string '.*,"),
+        ("take.bvh", r"\S+\Z", "-1.#IND", "-1.#IND"),
+        ("take.bvh", "Xrotation", "Xrot", "'XROT' is no kind of channel"),
+        ("take.bvh", "0.066667", "0", "Frame Time must be above 0"),
+        ("take.bvh", "Frames: 3.*", "Frames: 0\nFrame Time: 0.1\n", "must be above 0, not 0"),
+        ("take.bvh", "OFFSET 0 4 0", "OFFSET 4 0 0", "rest pose does not stand upright"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_name_and_the_cause(tmp_path, file, old, new, cause):
+    texts = dict(zip(["01.asf", "01_01.amc", "take.bvh"], [*asf_and_amc(random_motion(0)), bvh(random_motion(0))]))
+    texts[file] = re.sub(old, new, texts[file], flags=re.S)
+    with pytest.raises(InputError, match=f"{file}: .*{cause}"):
+        from_amc(tmp_path, texts["01.asf"], texts["01_01.amc"])
+        from_bvh(tmp_path, texts["take.bvh"])
+
+
+def test_utf_16_is_refused_with_a_hint(tmp_path):
+    saved = partial(str.encode, encoding="utf-16")
+    with pytest.raises(InputError, match="01.asf: .*not UTF-8"):
+        from_amc(tmp_path, *asf_and_amc(random_motion(0)), saved)
+    with pytest.raises(InputError, match="take.bvh: .*not UTF-8"):
+        from_bvh(tmp_path, bvh(random_motion(0)), saved)
+
+
+@pytest.mark.parametrize("tilt", [0, 90])
+def test_motion_on_its_side_gets_a_warning(tmp_path, capsys, tilt):
+    motion = random_motion(0) | {"root": Rotation.from_euler("z", [[tilt]] * 3, degrees=True)}
+    (tmp_path / "take.bvh").write_text(bvh(motion, "ZYX"))
+    mocap.read_motion(tmp_path)
+    assert ("same up axis" in capsys.readouterr().err) == bool(tilt)
 
 
 @reuses_folder

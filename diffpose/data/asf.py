@@ -8,6 +8,7 @@ __all__ = ['Bone', 'read_asf', 'read_amc']
 # %% ../../nbs/api/data/asf.ipynb #8eb856d7
 import re
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,37 +28,58 @@ class Bone(NamedTuple):
 
 
 def _text(path: Path) -> str:
-    return re.sub(r"#.*", "", path.read_text(encoding="utf-8-sig", errors="ignore")).lower()
+    text = path.read_text(encoding="utf-8-sig", errors="ignore")
+    return re.sub(r"#(?<!\d\.#).*", "", text).lower()  # -1.#IND is Windows's NaN, not -1 and a comment
 
 
 def _fields(block: str) -> dict[str, list[str]]:
     return {words[0]: words[1:] for words in map(str.split, block.splitlines()) if words}
 
 # %% ../../nbs/api/data/asf.ipynb #198b992f
+@lru_cache(maxsize=8)  # many clips share a skeleton
+def _parse_asf(text: str) -> tuple[dict[str, Bone], bool]:
+    sections = dict(re.findall(r"^\s*:(\w+)(.*?)(?=^\s*:|\Z)", text, flags=re.M | re.S))
+    if missing := [name for name in ("root", "bonedata", "hierarchy") if name not in sections]:
+        raise ValueError(f"it has no :{missing[0]} section; is it cut short, or not UTF-8 text?")
+    degrees = not _fields(sections.get("units", "")).get("angle", ["deg"])[0].startswith("rad")
+
+    def frame(angles: list[str], order: str) -> np.ndarray:
+        ordered = np.array([[angles["xyz".index(axis)] for axis in order]], dtype=float)
+        return euler_matrices(order, np.radians(ordered) if degrees else ordered)[0]
+
+    root = _fields(sections["root"])
+    bones = {"root": Bone("", np.zeros(3), frame(root["orientation"], root["axis"][0]), root["order"])}
+    blocks = map(_fields, re.findall(r"\bbegin\b(.*?)\bend\b", sections["bonedata"], flags=re.S))
+    described = {block["name"][0]: block for block in blocks}
+    children, order = _fields(sections["hierarchy"]), ["root"]
+    for parent in order:
+        for name in children.pop(parent, []):
+            block = described.pop(name)
+            vector = np.array(block["direction"], dtype=float) * float(block["length"][0])
+            bones[name] = Bone(parent, vector, frame(block["axis"], block["axis"][3]), block.get("dof", []))
+            order.append(name)
+    if described:
+        raise ValueError(f"its hierarchy leaves out {', '.join(described)}; is it cut short?")
+    return bones, degrees
+
+
 def read_asf(path: Path) -> tuple[dict[str, Bone], bool]:
     """The bones, parents first, and whether angles are in degrees."""
     with reading(path, "an ASF skeleton"):
-        sections = dict(re.findall(r"^\s*:(\w+)(.*?)(?=^\s*:|\Z)", _text(path), flags=re.M | re.S))
-        degrees = not _fields(sections.get("units", "")).get("angle", ["deg"])[0].startswith("rad")
+        return _parse_asf(_text(path))
 
-        def frame(angles: list[str], order: str) -> np.ndarray:
-            ordered = np.array([[angles["xyz".index(axis)] for axis in order]], dtype=float)
-            return euler_matrices(order, np.radians(ordered) if degrees else ordered)[0]
+# %% ../../nbs/api/data/asf.ipynb #c7ff7fbc
+def _turns(name: str, bone: Bone, lines: list[str], frames: int, degrees: bool) -> np.ndarray:
+    turning = [column for column, channel in enumerate(bone.channels) if channel[0] == "r"]
+    angles = np.empty((frames, 0))
+    if turning:
+        if len(lines) != frames or len(lines[-1].split()) != len(bone.channels):
+            raise ValueError(f"{name} needs {len(bone.channels)} numbers in every frame; is the file cut short?")
+        angles = np.loadtxt(lines, comments=None, ndmin=2)[:, turning]
+    axes = "".join(bone.channels[column][1] for column in turning)
+    return bone.frame @ euler_matrices(axes, np.radians(angles) if degrees else angles) @ bone.frame.T
 
-        root = _fields(sections["root"])
-        bones = {"root": Bone("", np.zeros(3), frame(root["orientation"], root["axis"][0]), root["order"])}
-        blocks = map(_fields, re.findall(r"\bbegin\b(.*?)\bend\b", sections["bonedata"], flags=re.S))
-        described = {block["name"][0]: block for block in blocks}
-        children, order = _fields(sections["hierarchy"]), ["root"]
-        for parent in order:
-            for name in children.pop(parent, []):
-                block = described.pop(name)
-                vector = np.array(block["direction"], dtype=float) * float(block["length"][0])
-                bones[name] = Bone(parent, vector, frame(block["axis"], block["axis"][3]), block.get("dof", []))
-                order.append(name)
-        return bones, degrees
-
-# %% ../../nbs/api/data/asf.ipynb #6cc7f6b0
+# %% ../../nbs/api/data/asf.ipynb #40b5915d
 def read_amc(path: Path, skeleton: Path) -> tuple[np.ndarray, np.ndarray]:
     """The kept frames' numbers, and their bone directions `(frames, 16, 3)`."""
     bones, degrees = read_asf(skeleton)
@@ -66,24 +88,14 @@ def read_amc(path: Path, skeleton: Path) -> tuple[np.ndarray, np.ndarray]:
         degrees = ":degrees" in header or (degrees and ":radians" not in header)
         kept = {int(number): block for number, block in zip(parts[::2], parts[1::2]) if int(number) % 8 == 1}
         if not kept:
-            raise ValueError("it has no frame numbered 1, 9, 17, …")
-        rows = defaultdict(list)
-        for block in kept.values():
-            for name, numbers in _fields(block).items():
-                rows[name].append(numbers)
-
-        rotations = []
-        for name, bone in bones.items():
-            if bone.channels and [len(row) for row in rows[name]] != [len(bone.channels)] * len(kept):
-                raise ValueError(f"{name} needs {len(bone.channels)} numbers in every frame; is the file cut short?")
-            turning = [column for column, channel in enumerate(bone.channels) if channel[0] == "r"]
-            angles = np.array(rows[name], dtype=float)[:, turning] if turning else np.empty((len(kept), 0))
-            axes = "".join(bone.channels[column][1] for column in turning)
-            rotations.append(
-                bone.frame @ euler_matrices(axes, np.radians(angles) if degrees else angles) @ bone.frame.T
-            )
+            raise ValueError("it has no frame numbered 1, 9, 17, …; is it empty, or not UTF-8 text?")
+        lines = defaultdict(list)
+        for line in "".join(kept.values()).splitlines():
+            if len(words := line.split(None, 1)) == 2:
+                lines[words[0]].append(words[1])
+        rotations = [_turns(name, bone, lines[name], len(kept), degrees) for name, bone in bones.items()]
 
         names = list(bones)
         parents = [names.index(bone.parent) if bone.parent else -1 for bone in bones.values()]
-        offsets = np.stack([bones[bone.parent or "root"].vector for bone in bones.values()])
+        offsets = np.stack([np.tile(bones[bone.parent or "root"].vector, (len(kept), 1)) for bone in bones.values()])
         return np.array(list(kept)), bone_directions(Rig(names, parents, offsets, np.stack(rotations)))

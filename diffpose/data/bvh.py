@@ -16,7 +16,22 @@ from bvh import Bvh
 from .rig import Rig, bone_directions, euler_matrices
 from ..errors import reading
 
-# %% ../../nbs/api/data/bvh.ipynb #a8aa96e3
+# %% ../../nbs/api/data/bvh.ipynb #c926f61b
+def _move(offset: np.ndarray, channels: list[str], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One joint's offsets `(frames, 3)` and rotations `(frames, 3, 3)`."""
+    offsets, turning = np.zeros((len(values), 3)), []
+    for column, channel in enumerate(channels):
+        if not re.fullmatch("[XYZ](POSITION|ROTATION|SCALE)", channel):
+            raise ValueError(f"{channel!r} is no kind of channel")
+        if channel.endswith("POSITION"):
+            offsets[:, "XYZ".index(channel[0])] = values[:, column]
+        elif channel.endswith("ROTATION"):
+            turning.append(column)
+    if np.linalg.norm(offsets[0]) < np.linalg.norm(offsets[0] - offset):
+        offsets += offset
+    return offsets, euler_matrices("".join(channels[column][0] for column in turning), np.radians(values[:, turning]))
+
+# %% ../../nbs/api/data/bvh.ipynb #8b394bfd
 FRAMES_PER_SECOND = 15
 
 
@@ -24,24 +39,24 @@ def read_bvh(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of about 15 frames a second, and their bone directions `(frames, 16, 3)`."""
     with reading(path, "BVH motion"):
         text = path.read_text(encoding="utf-8-sig", errors="ignore")
-        motion = re.search(r"MOTION\s+Frames:\s*(\d+)\s+Frame\s+Time:\s*(\S+)", text)
+        motion = re.search(r"MOTION\s+Frames:\s*(\d+)\s+Frame\s+Time:\s*(\S+)", text, flags=re.I)
         if not motion:
-            raise ValueError("it has no MOTION section with Frames and Frame Time")
+            raise ValueError("it has no MOTION section with Frames and Frame Time; is it cut short, or not UTF-8 text?")
+        count, seconds = int(motion[1]), float(motion[2])
+        if not (count > 0 and seconds > 0):
+            raise ValueError(f"Frames and Frame Time must be above 0, not {motion[1]} and {motion[2]}")
         lines = re.sub(r"[{}]", r"\n\g<0>\n", text[: motion.start()]).splitlines()  # the library wants a brace a line
         joints = Bvh("".join(f"{line.strip()}\n" for line in lines if line.strip())).get_joints()
         channels = [[name.upper() for name in joint["CHANNELS"][1:]] for joint in joints]
-        numbers = np.loadtxt(StringIO(text[motion.end() :]), ndmin=2)
-        if numbers.shape != (declared := (int(motion[1]), sum(map(len, channels)))):
+        numbers = np.loadtxt(StringIO(text[motion.end() :]), comments=None, ndmin=2)  # -1.#IND is no comment
+        if numbers.shape != (declared := (count, sum(map(len, channels)))):
             raise ValueError(f"it declares {declared} frames and channels, but has {numbers.shape}")
 
-        frames = np.arange(0, len(numbers), max(1, round(1 / (float(motion[2]) * FRAMES_PER_SECOND))))
-        rotations = []
-        for names, values in zip(channels, np.split(numbers[frames], np.cumsum([*map(len, channels)]), axis=1)):
-            turning = [column for column, name in enumerate(names) if name.endswith("ROTATION")]
-            axes = "".join(names[column][0] for column in turning)
-            rotations.append(euler_matrices(axes, np.radians(values[:, turning])))
+        frames = np.arange(0, count, max(1, round(1 / (seconds * FRAMES_PER_SECOND))))
+        values = np.split(numbers[frames], np.cumsum([*map(len, channels)]), axis=1)
+        at_rest = np.array([joint["OFFSET"] for joint in joints], dtype=float)
+        offsets, rotations = zip(*map(_move, at_rest, channels, values))
 
         parents = [joints.index(joint.parent) if joint.parent in joints else -1 for joint in joints]
-        offsets = np.array([joint["OFFSET"] for joint in joints], dtype=float)
-        rig = Rig([" ".join(joint.value[1:]) for joint in joints], parents, offsets, np.stack(rotations))
+        rig = Rig([" ".join(joint.value[1:]) for joint in joints], parents, np.stack(offsets), np.stack(rotations))
         return frames + 1, bone_directions(rig)

@@ -26,9 +26,10 @@ from .asf import read_amc
 from .bvh import read_bvh
 from ..errors import InputError, reading
 from ..files import ASSETS, atomic, home
-from ..progress import progress
+from ..progress import progress, say
+from ..skeleton import JOINTS
 
-# %% ../../nbs/api/data/mocap.ipynb #b0765504
+# %% ../../nbs/api/data/mocap.ipynb #5860da26
 CMU_SITE = "http://mocap.cs.cmu.edu"
 MAX_ARCHIVE_BYTES = 20 * 2**30  # unpacked; all of CMU is about 3 GB
 SPLITS = ("train", "val", "test")
@@ -49,7 +50,7 @@ def cmu_clips() -> pd.DataFrame:
     """The benchmark's clips: subject, split and number of frames."""
     return pd.read_csv(ASSETS / "cmu_clips.csv", dtype={"clip": str}, index_col="clip")
 
-# %% ../../nbs/api/data/mocap.ipynb #35a4a08b
+# %% ../../nbs/api/data/mocap.ipynb #691f963e
 def _mocap_files(folder: Path) -> list[Path]:
     found = (path for path in folder.rglob("*") if path.suffix.lower() in (".asf", ".amc", ".bvh"))
     return sorted(path for path in found if not path.name.startswith("."))
@@ -69,16 +70,17 @@ def _unpacked(source: Path) -> Iterator[Path]:
         yield folder
 
 
-def _skeleton_of(motion: Path, files: list[Path]) -> Path:
-    beside = [path for path in files if path.parent == motion.parent and path.suffix.lower() == ".asf"]
+def _skeleton_of(motion: Path, skeletons: list[Path]) -> Path:
+    beside = [path for path in skeletons if path.parent == motion.parent]
     named = [path for path in beside if motion.stem.lower().startswith(path.stem.lower())]
     if not named and len(beside) != 1:
         raise InputError(f"{motion}: needs one ASF file beside it, or one whose name starts its own.")
     return max(named or beside, key=lambda path: len(path.stem))
 
-# %% ../../nbs/api/data/mocap.ipynb #3bcb353a
+# %% ../../nbs/api/data/mocap.ipynb #587d615d
 def _parse(folder: Path, only: list[str] | None) -> dict[str, np.ndarray]:
     files = _mocap_files(folder)
+    skeletons = [path for path in files if path.suffix.lower() == ".asf"]
     if only is None:
         clips = {path.relative_to(folder).as_posix(): path for path in files if path.suffix.lower() != ".asf"}
     else:
@@ -90,7 +92,7 @@ def _parse(folder: Path, only: list[str] | None) -> dict[str, np.ndarray]:
         raise InputError(f"{folder}: holds no AMC or BVH file.")
     frames, directions = zip(
         *(
-            read_bvh(path) if path.suffix.lower() == ".bvh" else read_amc(path, _skeleton_of(path, files))
+            read_bvh(path) if path.suffix.lower() == ".bvh" else read_amc(path, _skeleton_of(path, skeletons))
             for path in progress(clips.values(), "Reading clips")
         )
     )
@@ -103,22 +105,27 @@ def parse_motion(source: Path, only: list[str] | None = None) -> dict[str, np.nd
     with _unpacked(source) as folder:
         return _parse(folder, only)
 
-
+# %% ../../nbs/api/data/mocap.ipynb #d283984f
 def read_motion(source: Path, only: list[str] | None = None) -> Motion:
     """Every clip in a folder or zip, or `only` the named AMC clips."""
     if not source.exists():
         raise InputError(f"{source}: no such folder or zip.")
     files = _mocap_files(source) if source.is_dir() else [source]
     stamp = [only, *((str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files)]
-    cache = home() / f"data/cache/motion-v1-{hashlib.sha256(repr(stamp).encode()).hexdigest()[:16]}.npz"
+    cache = home() / f"data/cache/motion-v2-{hashlib.sha256(repr(stamp).encode()).hexdigest()[:16]}.npz"
     if not cache.exists():
         with atomic(cache) as partial:
             np.savez(partial, allow_pickle=False, **parse_motion(source, only))
     with reading(cache, "a cache, which is safe to delete"), np.load(cache) as arrays:
         table = pd.DataFrame({"clip": arrays["clip"], "frame": arrays["frame"]})
-        return Motion(table, torch.from_numpy(arrays["directions"]))
+        directions = torch.from_numpy(arrays["directions"])
+    if directions[:, JOINTS.index("spine") - 1, 1].median() > -0.5:
+        say(
+            f"{source}: the trunk is not upright in most frames. Do the rest pose and the motion have the same up axis?"
+        )
+    return Motion(table, directions)
 
-# %% ../../nbs/api/data/mocap.ipynb #587d615d
+# %% ../../nbs/api/data/mocap.ipynb #d9098c27
 def download_cmu(clips: list[str], site: str = CMU_SITE) -> Path:
     """Fetch `clips` and their skeletons, and return the folder."""
     folder = home() / "data/cmu"
@@ -146,7 +153,7 @@ def cmu_motion(source: Path | None = None) -> dict[str, Motion]:
         raise InputError(f"{source}: these clips are not as long as the benchmark's: {', '.join(wrong[:20])}")
     return {split: motion.where(motion.table["clip"].map(clips["split"]) == split) for split in SPLITS}
 
-# %% ../../nbs/api/data/mocap.ipynb #d283984f
+# %% ../../nbs/api/data/mocap.ipynb #78696bb5
 def split_by_clip(motion: Motion) -> dict[str, Motion]:
     """Three splits that share no clip."""
     clips = sorted(motion.table["clip"].unique(), key=lambda clip: crc32(Path(clip).name.encode()))
