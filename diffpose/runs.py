@@ -7,8 +7,6 @@ __all__ = ['FORMAT_VERSION', 'Run', 'run_for', 'finished_runs', 'find_run']
 
 # %% ../nbs/api/runs.ipynb #4265c418
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -16,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from .config import Config
 from .errors import InputError, reading
@@ -62,17 +59,6 @@ class Run:
         versions = {name: version(name) for name in ("diffpose", "torch", "numpy")}
         record = {"format_version": FORMAT_VERSION, **asdict(config), "data": data, "versions": versions}
         write_text(self.folder / "config.json", json.dumps(record, indent=1) + "\n")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep out a second process. The system frees the lock when its holder dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"{self.folder}: another process is training this run.") from None
-        with lock:
-            yield
 
 # %% ../nbs/api/runs.ipynb #3283d76d
 def run_for(config: Config, dataset: str, fingerprint: str) -> Run:

@@ -20,6 +20,7 @@ from diffpose.config import configure
 from diffpose.data.catalogue import Data
 from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, evaluate
+from diffpose.files import claimed
 from diffpose.runs import finished_runs, run_for
 from diffpose.training.loop import train
 
@@ -80,9 +81,9 @@ def test_training_survives_kills_and_a_full_disk(home, uninterrupted):
 
 
 def test_a_second_process_is_kept_out():
-    with run_for(configure("fast", TINY, steps=STEPS), "demo", Data("demo").open().fingerprint).locked():
+    with claimed(run_for(configure("fast", TINY, steps=STEPS), "demo", Data("demo").open().fingerprint).folder):
         status, output = finish(start("diffpose", *TRAIN))
-    assert status == 1 and "another process is training this run" in output
+    assert status == 1 and "another process is writing" in output
 
 
 def test_a_loss_that_is_not_finite_stops_the_run():
@@ -172,7 +173,7 @@ def test_a_killed_job_costs_a_study_only_its_own_work(home, uninterrupted):
     written = survivor.weights.stat().st_mtime_ns
 
     chance = random.Random(0)
-    for _ in range(KILLS - 2):
+    for _ in range(KILLS - 1):
         study = start("papermill", *command)
         time.sleep(chance.uniform(5, 14))
         kill(study)

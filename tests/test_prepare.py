@@ -149,7 +149,7 @@ def test_killed_runs_resume_to_the_same_store_and_a_second_process_is_kept_out(s
             while finished(store).keys() == before.keys():
                 assert process.poll() is None
                 time.sleep(0.01)
-            with pytest.raises(InputError, match="Another process is preparing"):
+            with pytest.raises(InputError, match="another process is writing"):
                 prepare("h36m", small, StandIn(), store, allow_missing=True)
             time.sleep(chance.uniform(0, 0.3))
             process.kill()

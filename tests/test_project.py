@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from papermill.inspection import inspect_notebook
 from PIL import Image
 from skimage.data import camera
 
-from diffpose.papermill_engine import sort_arguments
+from diffpose.papermill_engine import paths_among
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
@@ -50,7 +51,7 @@ def test_links_and_notebook_parameters_exist(page):
         assert (page.parent / link).exists(), link
     for program, *arguments in filter(None, commands(page)):
         if program == "papermill":
-            (notebook,), names = sort_arguments(arguments)
+            (notebook,), names = paths_among(arguments), [name for flag, name in pairwise(arguments) if flag == "-p"]
             assert set(names) <= set(inspect_notebook(str(ROOT / notebook))), arguments
 
 

@@ -48,9 +48,8 @@ def _picture_writer(path: Path) -> Iterator[Add]:
     first: dict[int, Frame] = {}
     yield lambda frame: first.update({} if first else {0: frame})
     with atomic(path) as partial:
-        draw_frame(first.get(0, Frame([], "")), 1440).reduce(2).save(
-            partial, compress_level=1
-        )  # halved, to smooth lines
+        doubled = draw_frame(first.get(0, Frame([], "")), 1440)  # halving it smooths the lines
+        doubled.reduce(2).save(partial, compress_level=1)
 
 
 @contextmanager

@@ -236,15 +236,8 @@ def paint_figure(
     fills = np.column_stack([colours * shade[:, None], 128 + centres[:, 2] / DEPTH_STEP_MM]).clip(1, 255).astype(int)
     rays = centres + pelvis.numpy()
     distance = np.linalg.norm(rays, axis=-1)
-    distance[-len(_FEATURES) :] -= (
-        40,
-        40,
-        50,
-        50,
-        40,
-        40,
-        40,
-    )  # features lie on top of the skin, and pupils on the eyes
+    # Features lie on top of the skin, and pupils on the eyes.
+    distance[-len(_FEATURES) :] -= (40, 40, 50, 50, 40, 40, 40)
     order = np.argsort(-distance)
     order = order[(normals * rays).sum(-1)[order] < 0]
 

@@ -13,7 +13,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ..candidates import CELLS, Candidates, draw_candidates
@@ -23,7 +22,7 @@ from .scenes import Scene
 from ..detectors.blazepose import BlazePose, Sighting
 from ..detectors.finder import overlap
 from ..errors import InputError, check_choice, reading
-from ..files import atomic, locate
+from ..files import atomic, claimed, locate
 from ..geometry import turn
 from ..progress import progress
 from ..skeleton import COCO, UNION, indices
@@ -134,23 +133,19 @@ def render(
         raise InputError(f"count must be positive and seed not negative, not {count} and {seed}.")
     folder, recipe = locate(folder), {"format": FORMAT, "seed": seed, "styles": list(styles)}
     detector = BlazePose(threads=threads, search="single")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            sizes = {}
-            for path in folder.glob("shard-*.npz"):
-                made, arrays = _read_shard(path)
-                if made != recipe:
-                    raise InputError(f"{path}: was rendered with {made}, not {recipe}. Choose another folder.")
-                sizes[path] = len(arrays["kind"])
-            for number, start in enumerate(progress(range(0, count, SHARD), "Rendering", unit="shard")):
-                path, size = folder / f"shard-{number:05}.npz", min(SHARD, count - start)
-                if sizes.get(path, 0) < size:
-                    arrays = _render_shard(detector, scenes, size, styles, (seed, number))
-                    with atomic(path) as partial:
-                        np.savez_compressed(partial, allow_pickle=False, recipe=json.dumps(recipe), **arrays)
-    except Timeout as error:
-        raise InputError(f"{folder}: another process is rendering into it.") from error
+    with claimed(folder):
+        sizes = {}
+        for path in folder.glob("shard-*.npz"):
+            made, arrays = _read_shard(path)
+            if made != recipe:
+                raise InputError(f"{path}: was rendered with {made}, not {recipe}. Choose another folder.")
+            sizes[path] = len(arrays["kind"])
+        for number, start in enumerate(progress(range(0, count, SHARD), "Rendering", unit="shard")):
+            path, size = folder / f"shard-{number:05}.npz", min(SHARD, count - start)
+            if sizes.get(path, 0) < size:
+                arrays = _render_shard(detector, scenes, size, styles, (seed, number))
+                with atomic(path) as partial:
+                    np.savez_compressed(partial, allow_pickle=False, recipe=json.dumps(recipe), **arrays)
 
 
 def load_rendered(folder: str | Path) -> Rendered:

@@ -18,11 +18,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from ..candidates import CELLS
 from ..errors import InputError, reading
-from ..files import atomic, write_text
+from ..files import atomic, claimed, write_text
 from ..progress import progress, say
 
 # %% ../../nbs/api/data/store.ipynb #e335f25c
@@ -177,23 +176,6 @@ class Store:
             }
 
 # %% ../../nbs/api/data/store.ipynb #ec1a52ca
-@contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    """Be the only writer in `folder`, and clear away what a killed one left."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock", timeout=0):
-            for leftover in folder.glob(".partial-*"):
-                leftover.unlink()
-            yield
-    except Timeout as error:
-        raise InputError(f"Another process is preparing {folder}.") from error
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Finished recordings are kept, and the same command resumes."
-        ) from error
-
-
 def _write_rows(path: Path, poses: np.ndarray, batches: Iterable[np.ndarray], count: Callable[[int], object]) -> None:
     with atomic(path) as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": ROW.descr, "fortran_order": False, "shape": (len(poses),)})
@@ -216,7 +198,7 @@ def write_store(
     """Write whichever of the surveyed recordings `folder` still lacks."""
     origin = {"dataset": dataset, "detector": detector, "weights_sha256": weights_sha256}
     entries = [recording.entry() for recording in survey.recordings]
-    with _claim(folder):
+    with claimed(folder):
         if (folder / PLAN).exists():
             earlier = _read_plan(folder)
             for key, value in origin.items():

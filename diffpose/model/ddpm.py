@@ -58,7 +58,6 @@ class DDPM(nn.Module):
         """Run the chain from `noise[0]`, adding `noise[t]` after step `t`; the last step, 0, adds none."""
         noisy, steps = noise[0], torch.arange(self.steps, device=noise.device)
         for step in reversed(range(self.steps)):
-            noisy = self.step_mean(noisy, step, denoise(noisy, steps[step])).add(
-                noise[step], alpha=self.deviation[step]
-            )
+            mean = self.step_mean(noisy, step, denoise(noisy, steps[step]))
+            noisy = mean.add(noise[step], alpha=self.deviation[step])
         return noisy

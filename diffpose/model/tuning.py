@@ -140,20 +140,27 @@ def _kernel(dense: Dense, precision: str) -> nn.Module:
     return OneDnnDense(dense) if on_x86 else dense
 
 
-@torch.no_grad()
-def tune(embedding: nn.Module, denoiser: Denoiser, precision: str) -> tuple[nn.Module, Denoiser]:
-    """Copies of both networks for sampling, in a resolved `precision`."""
-    tuned: Any = deepcopy(nn.ModuleDict({"embedding": embedding, "denoiser": denoiser})).eval().requires_grad_(False)
-    entry: Entry = tuned.denoiser.entry
-    with torch.random.fork_rng([]):
-        if isinstance(embedding, TransformerEmbedding):
-            entry.from_condition = fold(tuned.embedding.output, entry.from_condition)
-            tuned.embedding.output = nn.Identity()
-        if isinstance(entry.block.norm, nn.Identity):
-            tuned.denoiser.entry = FoldedEntry(entry)
-    narrow = precision if isinstance(entry.block.norm, nn.Identity) or precision == "int8" else "float32"
-    for parent in list(tuned.modules()):
+def _with_kernels(network: Any, precision: str) -> Any:
+    network = deepcopy(network)
+    for parent in list(network.modules()):
         for name, child in parent.named_children():
             if isinstance(child, Dense):
-                setattr(parent, name, _kernel(child, narrow))
-    return tuned.embedding, tuned.denoiser
+                setattr(parent, name, _kernel(child, precision))
+    return network
+
+# %% ../../nbs/api/model/tuning.ipynb #3b6b8a71
+@torch.no_grad()
+def tune(embedding: nn.Module, denoiser: Denoiser, precision: str) -> tuple[nn.Module, list[Denoiser]]:
+    """Copies in a resolved `precision`: the embedding, and a denoiser per step, the last for all further ones."""
+    folded: Any = deepcopy(nn.ModuleDict({"embedding": embedding, "denoiser": denoiser})).eval().requires_grad_(False)
+    entry: Entry = folded.denoiser.entry
+    with torch.random.fork_rng([]):
+        if isinstance(embedding, TransformerEmbedding):
+            entry.from_condition = fold(folded.embedding.output, entry.from_condition)
+            folded.embedding.output = nn.Identity()
+        if isinstance(entry.block.norm, nn.Identity):
+            folded.denoiser.entry = FoldedEntry(entry)
+        elif precision == "bfloat16":
+            precision = "float32"
+    opening = [_with_kernels(folded.denoiser, "float32")] * 2 if precision == "int8" else []
+    return _with_kernels(folded.embedding, precision), [*opening, _with_kernels(folded.denoiser, precision)]

@@ -46,10 +46,12 @@ def report_training(run: Run) -> dict[str, Figure]:
     if not _leads():
         return {}
     log = run.log.set_index("step")
-    panels = {"training loss": log[["loss"]], "validation, 20 hypotheses (mm)": log.filter(regex="mpjpe|energy")}
     panels = {
-        title: table for title, table in (panels | {"validation ECE": log.filter(like="ece")}).items() if table.size
+        "training loss": log[["loss"]],
+        "validation error (mm),\n20 hypotheses": log.filter(regex="mpjpe|energy"),
+        "validation ECE, 20 hypotheses,\nbefore any calibration": log.filter(like="ece"),
     }
+    panels = {title: table for title, table in panels.items() if table.size}
     figure, axes = new_figure(1, len(panels), (3.4, 2.8))
     for ax, (title, table) in zip(axes[0], panels.items()):
         sns.lineplot(table, ax=ax, marker="o", dashes=False, legend=table.shape[1] > 1).set(title=title, ylim=(0, None))

@@ -15,7 +15,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from ..files import atomic
-from .overlay import STROKES
+from .palette import STROKES
 from ..prediction.export import Add
 from ..prediction.person import Frame, Person
 from ..skeleton import JOINTS

@@ -22,7 +22,7 @@ from ..data.catalogue import Data
 from ..data.dataset import Dataset, Split, spread_rows
 from ..devices import gather, join_processes, pick_device
 from ..errors import InputError, reading
-from ..files import atomic, write_text
+from ..files import atomic, claimed, write_text
 from ..metrics import calibration_error, score, truth_ranks
 from ..model.model import DiffPose
 from ..progress import progress, say
@@ -99,7 +99,7 @@ def train(config: Config, data: Data, device: str = "auto") -> Run:
     rank, processes = join_processes(where)
     examples = data.open(config.variety)
     run = run_for(config, examples.name, examples.fingerprint)
-    with run.locked() if rank == 0 else nullcontext():
+    with claimed(run.folder) if rank == 0 else nullcontext():
         if gather(run.finished)[0]:
             say(f"{run.folder} is already finished.")
             return run
@@ -109,8 +109,6 @@ def train(config: Config, data: Data, device: str = "auto") -> Run:
                 say(f"Training {run.folder.name} on {where}. {examples.note}")
                 about = {name: getattr(examples, name) for name in ("name", "fingerprint", "detector", "note")}
                 run.describe(config, about | {"source": data.record()})
-                for leftover in run.folder.glob(".partial-*"):
-                    leftover.unlink()
             _optimise(run, trainer)
             if rank == 0:
                 _finish(run, trainer.model.eval(), examples)
