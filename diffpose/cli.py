@@ -7,6 +7,7 @@ __all__ = ['app', 'train', 'evaluate', 'main']
 
 # %% ../nbs/api/cli.ipynb #8a71dbab
 import sys
+from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -19,6 +20,20 @@ from .errors import InputError
 app = typer.Typer(help="Many 3D human poses from one photo.", no_args_is_help=True, add_completion=False)
 app.command()(predict)
 
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("diffpose"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 _Path = Annotated[str, Option("--data", help="The data set's folder, zip, store or HDF5 file.")]
 _Detector = Annotated[str, Option(help="What made the heatmaps in one of the authors' HDF5 files.")]
 _Device = Annotated[str, Option(help="auto, cpu, cuda, …")]
@@ -26,12 +41,15 @@ _Device = Annotated[str, Option(help="auto, cpu, cuda, …")]
 # %% ../nbs/api/cli.ipynb #090f73bf
 @app.command()
 def train(
-    preset: Annotated[str, Option(help="fast, fast-hour, paper, study or shipped.")] = "fast",
+    preset: Annotated[str, Option(help="fast, fast-hour, paper, study, shipped or shipped-tuned.")] = "fast",
     dataset: Annotated[str, Option(help="demo, cmu, mocap, h36m or wide.")] = "demo",
     data: _Path = "",
     seed: int = 42,
     steps: Annotated[int | None, Option(help="By default the preset's.")] = None,
     changes: Annotated[str, Option(help='Other settings, such as "width=512, peak=false".')] = "",
+    start: Annotated[
+        str | None, Option(help="Go on from these weights: a run folder, a .pt file or 'shipped'.")
+    ] = None,
     detector: _Detector = "hrnet-finetuned",
     validation: Annotated[bool, Option(help="Hold out Human3.6M's S5 and S8.")] = False,
     device: _Device = "auto",
@@ -42,7 +60,8 @@ def train(
     from diffpose.plots.reports import report_training
     from diffpose.training.loop import train
 
-    run = train(configure(preset, changes, seed=seed, steps=steps), Data(dataset, data, detector, validation), device)
+    config = configure(preset, changes, seed=seed, steps=steps, start=start)
+    run = train(config, Data(dataset, data, detector, validation), device)
     report_training(run)
     print(run.folder)
 

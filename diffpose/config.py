@@ -28,6 +28,8 @@ class _Checked:
             value, (low, high) = getattr(self, spec.name), spec.metadata.get("range", (-math.inf, math.inf))
             if get_origin(spec.type) is Literal:
                 check_choice(spec.name, value, get_args(spec.type))
+            elif spec.type is str:
+                object.__setattr__(self, spec.name, str(value))
             elif spec.type is bool and not isinstance(value, bool):
                 raise InputError(f"{spec.name} must be true or false, not {value!r}.")
             elif spec.type in (int, float):
@@ -88,6 +90,8 @@ class Config(_Checked):
     preset: str = "paper"
     seed: int = _within(42, 0, 2**32 - 1)
     variety: float = _within(1.0, 0, 4)  # how far motion capture is varied in training
+    rendered_share: float = _within(0.02, 0, 0.9)  # of each batch of the data set wide
+    start: str = ""  # weights to go on from: a run folder, an authors' .pt file or "shipped"
     calibrate: bool = False  # fit the noise's temperature on the validation set, after training
     network: Network = Network()
     process: Process = Process()
@@ -143,7 +147,8 @@ _HOUR = _LARGER.change(preset="fast-hour", steps=9000, variety=0.7)
 _SHIPPED = _LARGER.change(
     preset="shipped", joints=UNION, sources=SOURCES, embedding_blocks=4, embedding_width=512
 ).change(width=384, steps=24_000, batch_size=2048, learning_rate=3e-3, weight_decay=0.03)
-PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _SHIPPED)}
+_TUNED = _SHIPPED.change(preset="shipped-tuned", steps=2000, learning_rate=1e-3, rendered_share=0.35)
+PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _SHIPPED, _TUNED)}
 
 # %% ../nbs/api/config.ipynb #d4e4b81a
 def parse_changes(text: str) -> dict[str, Any]:

@@ -43,4 +43,4 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f'This needs {module}. In the diffpose checkout, run: pip install ".[{extra}]"') from error
+        raise InputError(f'This needs {module}. In the diffpose checkout, run: pip install -e ".[{extra}]"') from error

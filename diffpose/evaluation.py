@@ -8,19 +8,18 @@ __all__ = ['COUNTS', 'Scoring', 'score_frames', 'Scores', 'summarise', 'score_mo
 # %% ../nbs/api/evaluation.ipynb #8f0a3cae
 from dataclasses import dataclass, replace
 from pathlib import Path
-from zlib import crc32
 
 import numpy as np
 import pandas as pd
 import torch
 
 from .candidates import for_joints
-from .checkpoints import SHIPPED, load
+from .checkpoints import load
 from .data.catalogue import Data
 from .data.dataset import Dataset, Protocol, Split, spread_rows
 from .devices import gather, join_processes
 from .errors import InputError, check_choice
-from .files import home, locate
+from .files import home
 from diffpose.metrics import (
     QUANTILES,
     best_of,
@@ -32,8 +31,8 @@ from diffpose.metrics import (
 )
 from .model.model import DiffPose, check_request
 from .progress import progress, say
-from .runs import find_run
-from .skeleton import JOINTS
+from .runs import checksum, find_run, weights_of
+from .skeleton import HRNETS, JOINTS
 from .tables import write_csv
 
 # %% ../nbs/api/evaluation.ipynb #e0a047bb
@@ -155,19 +154,19 @@ def evaluate(
     trained_with: str = "hrnet-finetuned",  # the detector behind an authors' .pt file
 ) -> Evaluation:
     """Score a model, and write its tables."""
+    source = weights_of(run) if run else find_run().weights
     if run == "shipped":
-        source, folder, usual = SHIPPED, home() / "outputs/shipped", Data("demo")
-    elif run and locate(run).is_file():
-        source, usual = locate(run), Data("h36m")
-        folder = home() / "outputs" / f"authors-{source.stem}-{crc32(source.read_bytes()):08x}"
+        folder, usual = home() / "outputs/shipped", Data("demo")
+    elif source.suffix != ".safetensors":
+        folder, usual = home() / "outputs" / f"authors-{source.stem}-{checksum(source)}", Data("h36m")
     else:
-        source = folder = (found := find_run(run)).folder
-        usual = Data(**found.record["data"]["source"])
-    if data is None or not data.name:
-        usual = replace(
-            usual, **{key: getattr(data, key) for key in ("path", "frame_list") if getattr(data, key, None)}
-        )
-    dataset = (data if data and data.name else usual).open()
+        folder, usual = source.parent, Data(**find_run(source.parent).record["data"]["source"])
+    data = data or Data("")
+    if not data.name:  # the usual data set, perhaps from other files
+        files = replace(usual, path=data.path, detector=data.detector) if data.path else usual
+        data = replace(files, frame_list=data.frame_list or usual.frame_list)
+    check_choice("detector", trained_with, HRNETS)
+    dataset = data.open()
     model, scoring = load(source, device, trained_with), scoring or Scoring()
 
     scores, name = score_model(model, dataset, scoring), scoring.folder_name(dataset)

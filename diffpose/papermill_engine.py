@@ -10,12 +10,14 @@ import os
 import sys
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from papermill.engines import NBClientEngine
+from traitlets.config import Config
 
 from .errors import InputError, check_choice
-from .files import ASSETS, home
+from .files import home
 
 # %% ../nbs/api/papermill_engine.ipynb #59994380
 class Engine(NBClientEngine):
@@ -26,14 +28,18 @@ class Engine(NBClientEngine):
         from papermill.inspection import inspect_notebook  # it imports the engines, so not before they exist
 
         record = nb_man.nb.metadata.papermill
+        known = inspect_notebook(record["input_path"]) if record["parameters"] else {}
         try:
             for name in record["parameters"]:
-                check_choice("parameter", name, inspect_notebook(record["input_path"]))
+                check_choice("parameter", name, known)
         except InputError as error:
             sys.exit(f"{record['input_path']}: {error}")
-        super().execute_managed_notebook(nb_man, kernel_name, **options)
+        with TemporaryDirectory() as private:  # the kernel listens there, and not on a port that others can reach
+            sockets = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
+            options |= {"config": Config(KernelManager=sockets), "shutdown_kernel": "immediate"}
+            super().execute_managed_notebook(nb_man, kernel_name, **options)
         for output in (output for cell in nb_man.nb.cells for output in cell.get("outputs", [])):
-            if output.get("ename") in ("InputError", "OSError"):
+            if output.get("ename") in ("InputError", "OSError", "PermissionError"):
                 sys.exit(f"{record['input_path']}: {output['evalue']}")
 
 # %% ../nbs/api/papermill_engine.ipynb #bb12afb6
@@ -57,7 +63,7 @@ def paths_among(arguments: list[str]) -> list[str]:
 # %% ../nbs/api/papermill_engine.ipynb #4fcde008
 def _complete(argv: list[str]) -> None:
     paths = paths_among(argv[1:])
-    if not paths or Path(paths[0]).resolve().parent != ASSETS.resolve().parents[1] / "nbs":
+    if not paths or not (Path(paths[0]).resolve().parent / "api/papermill_engine.ipynb").exists():
         return
     os.environ["DIFFPOSE_NOTEBOOK"] = paths[0]
     if len(paths) == 1:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .candidates import as_heatmaps
 from .data.h36m import FRAME_LIST, read_frame_list, survey_h36m
 from .data.licensed import TITLES, store_path
 from .data.mpi3dhp import survey_3dhp
@@ -55,7 +56,7 @@ def prepare(
     def detect(recording: Recording) -> Iterator[np.ndarray]:
         try:
             for batch in detector.batches(recording.images(), recording.boxes):
-                yield batch.half().numpy()
+                yield as_heatmaps(batch, len(detector.joints)).half().numpy()  # refused now, and not after training
         except InputError as error:
             raise InputError(f"Stopped at {recording.name}; finished recordings are kept. {error}") from error
 

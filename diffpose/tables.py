@@ -27,4 +27,4 @@ def write_table(table: pd.DataFrame, stem: Path) -> None:
     """Write `table` as `stem.csv`, `stem.md` and `stem.tex`."""
     write_csv(table, stem.with_suffix(".csv"))
     write_text(stem.with_suffix(".md"), table.to_markdown(index=False, disable_numparse=True) + "\n")
-    write_text(stem.with_suffix(".tex"), table.to_latex(index=False, escape=True).replace("±", r"$\pm$"))
+    write_text(stem.with_suffix(".tex"), table.astype(str).to_latex(index=False, escape=True).replace("±", r"$\pm$"))

@@ -168,7 +168,7 @@ def test_a_killed_job_costs_a_study_only_its_own_work(home, uninterrupted):
     jobs = [child for child in psutil.Process(study.pid).children(True) if "submitit.core._submit" in child.cmdline()]
     jobs[-1].kill()
     status, output = finish(study)
-    assert status == 1 and "1 jobs failed" in output, output
+    assert status == 1 and "1 of 2 jobs failed" in output, output
     (survivor,) = finished_runs()
     written = survivor.weights.stat().st_mtime_ns
 

@@ -75,8 +75,8 @@ def test_bad_boxes_are_refused(boxes, message):
 
 def test_a_named_kind_is_recorded_with_a_warning_if_the_layout_disagrees(state, tmp_path, capsys):
     torch.save({f"module.{name}": tensor for name, tensor in state.items()}, tmp_path / "parallel.pt")
-    assert HRNet(tmp_path / "parallel.pt", "finetuned").name == "hrnet-finetuned"
-    assert "laid out like the original" in capsys.readouterr().err
+    assert HRNet(tmp_path / "parallel.pt", "hrnet-finetuned").name == "hrnet-finetuned"
+    assert "laid out like the hrnet-original" in capsys.readouterr().err
 
 
 def test_bad_weight_files_are_refused_by_name_and_cause(state, tmp_path):

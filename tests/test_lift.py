@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from commands import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
 import diffpose
-from diffpose.checkpoints import SHIPPED
 from diffpose.data.catalogue import Data
 from diffpose.data.mannequin import draw_clip
 from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, score_model
 from diffpose.geometry import project, standing_pose, turn, with_face
+from diffpose.runs import SHIPPED
 from diffpose.skeleton import LAYOUTS, UNION, indices
 
 TRUTH = turn(standing_pose(), "y", torch.tensor(0.5))
@@ -42,6 +43,20 @@ def test_zero_and_nan_both_mean_unknown():
     scores[13:], holed[13:], wild[13:] = 0, np.nan, 1e9
     people = [diffpose.lift(wild, scores), diffpose.lift(holed), diffpose.lift(wild, np.where(scores, 1, np.nan))]
     assert all(torch.equal(person.hypotheses, people[0].hypotheses) for person in people)
+
+
+def test_the_origin_is_a_missing_joint_unless_the_keypoints_are_centred_on_it():
+    zeros, holed = keypoints(), keypoints()
+    zeros[16], holed[16] = 0, np.nan
+    assert torch.equal(diffpose.lift(zeros).hypotheses, diffpose.lift(holed).hypotheses)
+    points = keypoints("h36m17")
+    centred, plain = (diffpose.lift(each, layout="h36m17").pose for each in (points - points[0], points))
+    torch.testing.assert_close(centred, plain, atol=0.1, rtol=0)
+
+
+def test_a_model_of_heatmaps_does_not_lift():
+    with pytest.raises(InputError, match="reads only simulated heatmaps"):
+        diffpose.lift(keypoints(), model=diffpose.load(ROOT / "tests/fixtures/run-v1"))
 
 
 def test_a_batch_gives_a_list():

@@ -133,6 +133,21 @@ def test_boxes_choose_people_in_their_order():
     assert len(diffpose.predict(pair, boxes=[10, 8, 182, 255], n=4)) == 1
 
 
+@pytest.mark.parametrize("box", [[1000, 1000, 1500, 1300], [0.4, 0.1, 0.8, 0.9]])
+def test_a_box_that_misses_the_picture_is_refused(box):
+    with pytest.raises(InputError, match="pixels of the 200 × 256 picture"):
+        diffpose.predict(PHOTO, boxes=box)
+    with pytest.raises(InputError, match="pixels of the 200 × 256 picture"):
+        next(predictor.Predictor(boxes=box).video([(0, PHOTO)]))
+
+
+def test_openpose_frames_keep_their_numbers(home):
+    points = np.column_stack([np.random.default_rng(0).uniform(10, 400, (25, 2)), np.ones(25)]).ravel().tolist()
+    for frame in (3, 12):
+        (home / f"walk_{frame:012}_keypoints.json").write_text(json.dumps({"people": [{"pose_keypoints_2d": points}]}))
+    assert [person.frame for person in diffpose.predict(home, n=4)] == [3, 12]
+
+
 class NeedsBoxes(Detector):
     name, joints = "hrnet-original", MPII
 

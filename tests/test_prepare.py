@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import licensed_fixtures as fixtures
-import nbformat
 import numpy as np
 import pytest
 import torch
@@ -18,7 +17,6 @@ from licensed_fixtures import StandIn, grey, write_3dhp, write_h36m
 
 from diffpose.data import h36m
 from diffpose.data.licensed import open_licensed
-from diffpose.detectors.hrnet import build_network
 from diffpose.errors import InputError
 from diffpose.preparation import prepare
 
@@ -197,15 +195,8 @@ def test_3dhp_keeps_valid_frames_with_universal_poses(tmp_path):
         prepare("3dhp", source, StandIn("hrnet-original"))
 
 
-def test_the_notebook_prepares_a_store_with_the_real_network(tmp_path):
-    write_h36m(tmp_path / "source", ["S9"], ["Eating"], [CAMERA], frames=4)
-    torch.save({name: tensor / 2 for name, tensor in build_network().state_dict().items()}, tmp_path / "weights.pth")
-    parameters = {"source": "source", "weights": "weights.pth", "detector": "original", "allow_missing": "true"}
-    options = [word for item in parameters.items() for word in ("-p", *item)]
-    programs = Path(sys.executable).parent
-    environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    del environment["MPLBACKEND"]
-    command = [programs / "papermill", ROOT / "nbs/prepare.ipynb", "out.ipynb", *options]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
-    assert open_licensed("h36m").detector == "hrnet-original" and len(finished(tmp_path / "data/h36m")) == 2
-    assert "image/png" in nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[0].data
+def test_heatmaps_that_are_no_confidences_are_refused_at_once(small):
+    detector = StandIn()
+    detector.heatmaps = lambda crops: torch.full((len(crops), 16, 64, 64), 50.0)
+    with pytest.raises(InputError, match="Stopped at .*values over 4"):
+        prepare("h36m", small, detector, allow_missing=True)

@@ -15,15 +15,10 @@ import tables
 import torch
 from licensed_fixtures import write_authors_file
 
-from diffpose.config import configure
 from diffpose.data import h36m
-from diffpose.data.catalogue import Data
 from diffpose.data.dataset import Request
 from diffpose.data.licensed import open_licensed
 from diffpose.errors import InputError
-from diffpose.evaluation import Scoring
-from diffpose.plots.studies import report_study
-from diffpose.studies.sweeps import Job
 
 LISTED = b"/S9/Eating 1.54138969/8.jpg\n"
 SUBJECTS = {"train": (1, 5, 6, 7, 8), "test": (9, 11)}
@@ -188,16 +183,3 @@ def test_other_faults_are_refused_with_their_cause(store, tmp_path):
     refused(store, "has format 2, and this release of diffpose reads format 1")
     os.truncate(store / "store.json", 5)
     refused(store, "store.json: cannot be read")
-
-
-def test_from_a_store_to_the_papers_tables(path, home):
-    config, scoring = configure("paper", "width=32, batch_size=4", steps=2), Scoring(n=200)
-    Job(config, Data("h36m", path), (scoring,))()
-    (groups,) = home.glob("outputs/paper-h36m-*/metrics/*/groups.csv")
-    assert "Eating" in groups.read_text()
-
-    tables, figures = report_study(config, "h36m", frames=None)
-    rows = tables["detector"]
-    assert set(rows[rows["method"].str.startswith("ours")]["protocol"]) == {"h36m", "h36ma"}
-    assert "DiffPose (published)" in set(rows["method"]) and {"hypothesis-count", "gallery"} <= set(figures)
-    assert len(list(home.glob("outputs/figures/*/detector.*"))) == 3

@@ -25,7 +25,8 @@ def in_a_terminal(*arguments):
 
 def test_papermill_trains_and_evaluates_with_no_output_path(home):
     status, output = in_a_terminal("nbs/train.ipynb", "-p", "seed", 3, "-p", "steps", 20, "-p", "changes", TINY)
-    assert status == 0 and "Synthetic poses" in output and "-p dataset cmu" in output, output
+    assert status == 0 and "Synthetic poses" in output and "data set cmu" in output, output
+    assert "WARNING" not in output and "ERROR" not in output, output
     (folder,) = home.glob("outputs/fast-demo-seed3-*")
     assert json.loads((folder / "config.json").read_text())["seed"] == 3
     assert diffpose.load(folder).config.network.width == 32

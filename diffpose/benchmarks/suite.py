@@ -48,7 +48,7 @@ def all_cases(device: str, photo: str, mocap: str) -> list[Case]:
     cases += [Case("train", "32 steps", way, work.training, (way, device)) for way in ("straightforward", "paper")]
     cases.append(Case("train", "32 steps of 256", "fast", work.training, ("fast", device)))
     cases += [
-        Case("evaluate", f"{frames} frames", "shipped", work.evaluating, (frames, device)) for frames in (20, 200)
+        Case("evaluate", f"{frames} frames", "shipped", work.evaluating, (frames, device)) for frames in (64, 640)
     ]
     cases += [Case("read", f"{count} examples", "store", work.reading_store, (count,)) for count in (400, 4000)]
     cases += [Case("read", "every clip", "mocap", work.reading_mocap, (mocap,))] * bool(mocap)

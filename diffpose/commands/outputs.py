@@ -66,12 +66,14 @@ def _writer(path: Path) -> AbstractContextManager[Add]:
     return (WRITERS | {"png": _picture_writer, "mp4": _film_writer})[path.suffix[1:]](path)
 
 
-def write_results(frames: Iterator[Frame], paths: Sequence[Path]) -> None:
-    """Write `frames` to all `paths` in one pass. If they break off, what came before is written first."""
+def write_results(frames: Iterator[Frame], paths: Sequence[Path]) -> int:
+    """Write `frames` to all `paths` in one pass, and count their people. What precedes a break is written."""
+    people: set[tuple[str, int]] = set()
     frame, failure = next(frames, None), None  # an unreadable input leaves no files
     with ExitStack() as stack:
         writers = [stack.enter_context(_writer(path)) for path in paths]
         while frame is not None:
+            people |= {(frame.source, person.identity) for person in frame.people}
             for add in writers:
                 add(frame)
             try:
@@ -80,6 +82,7 @@ def write_results(frames: Iterator[Frame], paths: Sequence[Path]) -> None:
                 frame, failure = None, error
     if failure:
         raise InputError(f"{failure}. The frames before that are in {paths[0].parent}.") from failure
+    return len(people)
 
 # %% ../../nbs/api/commands/outputs.ipynb #d523d503
 def predict_files(
@@ -91,16 +94,19 @@ def predict_files(
 ) -> tuple[list[Path], int]:
     """Write each file's results into `folder`. Returns what was written, and the number of failures reported."""
     inputs, written, failures = {file.resolve() for file in files}, [], 0
-    for file, name in progress(list(zip(files, output_names(files))), "Predicting", unit="file", leave=False):
+    named, alone = list(zip(files, output_names(files))), len(files) == 1
+    for file, name in progress(named, "Predicting", disable=alone, unit="file", leave=False):
         kind = kind_of(file)
-        chosen = formats or _USUAL[kind] + ["html"] * (kind == "photo" and len(files) == 1)
+        chosen = formats or _USUAL[kind] + ["html"] * (kind == "photo" and alone)
         overlay = "mp4" if kind == "video" else "png"
         paths = [folder / f"{name}.{overlay if each == 'overlay' else each}" for each in dict.fromkeys(chosen)]
         try:
             if clash := inputs & {path.resolve() for path in paths}:
                 raise InputError(f"{clash.pop()} is both an input and an output. Choose another output folder.")
             refuse_to_overwrite([] if overwrite else paths)
-            write_results(frames_of(file, predictor), paths)
+            people = write_results(frames_of(file, predictor), paths)
+            if alone and people:
+                say(f"{file}: {people} {'person' if people == 1 else 'people'}.")
             written += paths
         except InputError as error:
             say(error if str(error).startswith(str(file)) else f"{file}: {error}")

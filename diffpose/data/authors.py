@@ -85,5 +85,5 @@ class AuthorsFile:
             for split in ("train", "test"):
                 if f"dataset/{split}set" in file:
                     self.tables[split] = AuthorsTable(path, file[f"dataset/{split}set"], pose_column)
-        self.detector, self.identity = detector, ""
+        self.detector = self.identity = detector
         self.missing: dict[str, list[str]] = {}

@@ -6,10 +6,12 @@
 __all__ = ['DATASETS', 'Data']
 
 # %% ../../nbs/api/data/catalogue.ipynb #7abc2c71
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..config import Config
 from .dataset import Dataset
 from .licensed import open_licensed
 from .mixture import Mixture
@@ -20,10 +22,34 @@ from ..errors import InputError, check_choice
 from ..files import home, locate
 
 # %% ../../nbs/api/data/catalogue.ipynb #7b5d6474
-DATASETS = ("demo", "cmu", "mocap", "h36m", "3dhp", "wide")
-_DEMO_NOTE = "Synthetic poses and simulated heatmaps. For real motion capture, use the data set cmu (-p dataset cmu)."
+_DEMO_NOTE = "Synthetic poses and simulated heatmaps. For real motion capture, use the data set cmu."
 
 
+def _folder(data: "Data") -> Path:
+    if not data.path:
+        raise InputError(f"The data set {data.name} needs `data`: the folder that holds its files.")
+    return Path(data.path)
+
+
+def _licensed(data: "Data", _: Config) -> Dataset:
+    options: dict[str, Any] = {"detector": data.detector, "validation": data.validation, "frame_list": data.frame_list}
+    return open_licensed(data.name, data.path, **options)
+
+
+DATASETS: dict[str, Callable[["Data", Config], Dataset]] = {
+    "demo": lambda _, config: Simulated("demo", demo_motion(), _DEMO_NOTE, config.variety),
+    "cmu": lambda data, config: Simulated(
+        "cmu", cmu_motion(Path(data.path) if data.path else None), CMU_NOTE, config.variety
+    ),
+    "mocap": lambda data, config: Simulated(
+        "mocap", split_by_clip(read_motion(_folder(data))), "Simulated heatmaps on your motion.", config.variety
+    ),
+    "h36m": _licensed,
+    "3dhp": _licensed,
+    "wide": lambda data, config: Mixture(_folder(data), config.variety, config.rendered_share),
+}
+
+# %% ../../nbs/api/data/catalogue.ipynb #bbb43fc4
 @dataclass(frozen=True)
 class Data:
     """Which data set, and where its files are."""
@@ -41,8 +67,6 @@ class Data:
         path, frames = (str(locate(str(given)).resolve()) if given else None for given in (self.path, self.frame_list))
         if path and self.name == "demo":
             raise InputError(f"{path}: the data set demo reads no files. Say which data set this is: cmu, mocap, …")
-        if not path and self.name in ("mocap", "wide"):
-            raise InputError(f"The data set {self.name} needs `data`: the folder that holds its files.")
         return replace(self, path=path, frame_list=frames, validation=validation == "true")
 
     def record(self) -> dict[str, Any]:
@@ -51,17 +75,7 @@ class Data:
         inside = data.path and Path(data.path).is_relative_to(home())
         return asdict(replace(data, path=Path(str(data.path)).relative_to(home()).as_posix()) if inside else data)
 
-    def open(self, variety: float = 1) -> Dataset:
-        """The data set. `variety` is how far motion capture is varied in training."""
+    def open(self, config: Config | None = None) -> Dataset:
+        """The data set. A `config` says how its training examples are varied."""
         data = self.resolved()
-        path = Path(data.path) if data.path else None
-        if data.name == "demo":
-            return Simulated("demo", demo_motion(), _DEMO_NOTE, variety)
-        if data.name == "cmu":
-            return Simulated("cmu", cmu_motion(path), CMU_NOTE, variety)
-        if path and data.name == "mocap":
-            return Simulated("mocap", split_by_clip(read_motion(path)), "Simulated heatmaps on your motion.", variety)
-        if path and data.name == "wide":
-            return Mixture(path, variety)
-        held_out = bool(data.validation)
-        return open_licensed(data.name, path, detector=data.detector, validation=held_out, frame_list=data.frame_list)
+        return DATASETS[data.name](data, config or Config())

@@ -157,7 +157,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         if not (folder / PLAN).exists():
-            raise InputError(f"There is no heatmap store in {folder}. nbs/prepare.ipynb makes one.")
+            raise InputError(f"There is no heatmap store or HDF5 file at {folder}. nbs/prepare.ipynb makes a store.")
         plan = _read_plan(folder)
         with reading(folder, "a heatmap store"):
             entries = plan["recordings"]

@@ -97,6 +97,8 @@ def draw_clouds(people: list[Person], size: tuple[int, int], shown: int = 30) ->
         for joints, colour, _ in STROKES:
             pen.line(pose[joints].ravel().tolist(), colour, max(round(20 * scale), 2), "curve")
         pen.text((corner + size[1] / 60).tolist(), f"person {person.identity}", "#555555", font)
+    if people:
+        pen.text((size[0] / 2, size[1] * 0.99), "from 60° to the right; their left is blue", "#888888", font, "md")
     return picture
 
 
@@ -119,6 +121,7 @@ def plot_person(person: Person) -> "Figure":
     figure, ((photo, *axes),) = new_figure(1, 3, (3, 3.6), width_ratios=[1.6, 1, 1])
     photo.imshow(draw_overlay(person.image, [person], 720))
     photo.set_axis_off()
+    axes[1].sharex(axes[0])
     axes[1].sharey(axes[0])
     for ax, view in zip(axes, VIEWS):
         draw_cloud(ax, person.hypotheses, person.pose, view)

@@ -50,7 +50,7 @@ def new_figure(rows: int, columns: int, panel: tuple[float, float], **options: A
 
 def plot_hypotheses(hypotheses: ArrayLike, pose: ArrayLike) -> Figure:
     """A cloud from the front and from the side."""
-    figure, axes = new_figure(1, 2, (2.6, 3.6), sharey=True)
+    figure, axes = new_figure(1, 2, (2.6, 3.6), sharex=True, sharey=True)
     for ax, view in zip(axes[0], VIEWS):
         draw_cloud(ax, hypotheses, pose, view)
         ax.set_title(view)

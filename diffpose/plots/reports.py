@@ -105,7 +105,9 @@ def report_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
     if not _leads():
         return {}
     scores = evaluation.scores
-    say(scores.summary.set_index("protocol").select_dtypes("number").T.round(3).to_string())
+    numbers = scores.summary.set_index("protocol").select_dtypes("number").T.round(3)
+    say(numbers.to_string(float_format="{:g}".format))
+    say("Errors are in mm, pck in %. mpjpe to cps are of the best hypothesis, and median_mpjpe of the single estimate.")
     figures = {"hypothesis-count": plot_count_curve(scores), "reliability": plot_reliability(scores)}
     figures["gallery"] = plot_gallery(evaluation.model, evaluation.dataset, evaluation.scoring.split)
     return save_figures(figures, evaluation.figures, scores.summary["note"][0])

@@ -58,19 +58,20 @@ def report_study(base: Config, dataset: str, frames: int | None) -> tuple[dict[s
     for name, table in tables.items():
         write_table(table, folder / name)
 
-    figures = {}
+    # Variants are compared on one detector: the one that has most of them.
+    figures, summary = {}, results.summary[results.summary["detector"] == results.summary["detector"].mode()[0]]
     if len(results.curve):
         figures["hypothesis-count"] = plot_curves(results.curve, "hypotheses", "detector", published(dataset))
     for study in ("candidates", "steps"):
-        rows = of_study(results.summary, study)
+        rows = of_study(summary, study)
         if len(rows[~rows["variant"].isin(["32 candidates", "32 without the peak", "25 steps"])]):  # beyond components
             number, series = (rows["variant"].str.split(n=1).str[part] for part in (0, 1))
             figures[f"{study}-count"] = plot_curves(
                 rows.assign(**{study: number.astype(int)}, series=series), study, "series"
             )
-    if len(components := of_study(results.summary, "components")):
+    if len(components := of_study(summary, "components")):
         figures["diversity"] = plot_diversity(components)
     runs = (Run(Path(path)) for path in results.curve["run"].unique())
     if run := next((run for run in runs if run.finished and run.record["data"]["name"] == dataset), None):
         figures["gallery"] = plot_gallery(load(run.folder), Data(**run.record["data"]["source"]).open())
-    return tables, save_figures(figures, folder, results.summary["note"][0])
+    return tables, save_figures(figures, folder, summary["note"].iloc[0])

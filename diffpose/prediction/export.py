@@ -130,11 +130,11 @@ def refuse_to_overwrite(paths: Iterable[Path]) -> None:
         raise InputError(f"{taken} exists. Choose another place, or ask to replace it (--overwrite, overwrite=True).")
 
 
-def save(people: Iterable[Person], path: str | Path, overwrite: bool = False) -> None:
+def save(people: Person | Iterable[Person], path: str | Path, overwrite: bool = False) -> None:
     """Write `people` to a .json, .csv or .npz file."""
     path = Path(path).expanduser()
     check_choice("format", path.suffix[1:], WRITERS)
     refuse_to_overwrite([] if overwrite else [path])
     with WRITERS[path.suffix[1:]](path) as add:
-        for person in people:
+        for person in [people] if isinstance(people, Person) else people:
             add(Frame([person], person.source))

@@ -38,9 +38,15 @@ def _numbers(values: Tensor | ArrayLike, name: str) -> Tensor:
         return values.detach().cpu().double() if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
 
 
+def _placeholders(points: Tensor) -> Tensor:
+    """Where `points` `(B, K, 2)` have the (0, 0) of a missing joint. Keypoints may also be centred on one joint."""
+    at_origin, around = (points == 0).all(-1), (points < 0).any(1).all(-1, keepdim=True)
+    return at_origin & ~(around & (at_origin.sum(1, keepdim=True) == 1))
+
+
 def _known(points: Tensor, scores: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     """A batch of keypoints and scores in the order of `UNION`, with NaN and 0 for unknown joints."""
-    scores = scores.nan_to_num(0).clamp(0, 1) * points.isfinite().all(-1)
+    scores = scores.nan_to_num(0).clamp(0, 1) * (points.isfinite().all(-1) & ~_placeholders(points))
     points, scores = (for_joints(values, LAYOUTS[layout], UNION) for values in (points, scores))
     points = points.where(scores[..., None] > 0, torch.nan)
     counts, extent = (scores > 0).sum(1), (points - points.nanmean(1, keepdim=True)).abs().nansum((1, 2))
@@ -103,10 +109,13 @@ def lift(
 ) -> Person | list[Person]:
     """A `Person`, or a list of them for a batch."""
     check_choice("layout", layout, LAYOUTS)
+    if model and "keypoints" not in model.sources:
+        raise InputError(f"This model reads only {model.sources[0]} heatmaps. The shipped model lifts keypoints.")
     given, count = _numbers(keypoints, "keypoints"), len(LAYOUTS[layout])
     if given.ndim not in (2, 3) or given.shape[-2:] != (count, 2):
         fitting = [name for name, joints in LAYOUTS.items() if given.shape[-2:] == (len(joints), 2)]
-        hint = f" Did you mean layout={fitting[0]!r}?" if fitting else " Scores go in `scores`, not in a third column."
+        hint = f" Did you mean layout={fitting[0]!r}?" if fitting else ""
+        hint += " Scores go in `scores`, not in a third column." * (given.shape[-1:] == (3,))
         shapes = f"({count}, 2) or (people, {count}, 2), not {tuple(given.shape)}"
         raise InputError(f"Keypoints in the layout {layout} must have shape {shapes}.{hint}")
     sureness = torch.ones(given.shape[:-1]) if scores is None else _numbers(scores, "scores")

@@ -65,6 +65,8 @@ def stream(
 ) -> Iterator[Frame]:
     """A `Frame` per picture in `source`. In a folder, a broken file is reported and the rest are done."""
     predictor = Predictor(boxes, n, seed, **options)
+    if isinstance(source, list | tuple) and any(isinstance(each, str | Path) for each in source):
+        raise InputError("Give one file or folder at a time, not a list of them.")
     if not isinstance(source, str | Path):
         frame = predictor.photo(read_image(source))
         if not frame.people:

@@ -6,6 +6,10 @@
 __all__ = ['METRICS', 'Results', 'gather_results', 'mean_and_deviation', 'of_study', 'study_tables']
 
 # %% ../../nbs/api/studies/results.ipynb #362b79e3
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -19,41 +23,60 @@ from .variants import STUDIES, variants_of
 
 # %% ../../nbs/api/studies/results.ipynb #de9eee04
 class Results(NamedTuple):
-    """Both have the columns run, variant, seed, detector (the one trained on), protocol and hypotheses."""
+    """Both have the columns run, variant, seed, detector (the one trained on), protocol, frames and hypotheses."""
 
     summary: pd.DataFrame  # at 200 hypotheses
-    curve: pd.DataFrame  # of the full model, from its evaluation with the most hypotheses
+    curve: pd.DataFrame  # of the full model
+
+
+def _label(run: Run, summary: pd.DataFrame) -> str:
+    trained, scored_on = run.record["data"], summary["detector"][0]
+    words = [trained["detector"], *[f"scored on {scored_on}"] * (scored_on != trained["detector"])]
+    return ", ".join(words + ["INCOMPLETE"] * ("INCOMPLETE" in trained["note"] + summary["note"][0]))
+
+
+def _evaluations(base: Config, dataset: str) -> Iterator[tuple[Path, pd.DataFrame]]:
+    """The folder and summary of each evaluation, once for each variant that its run is."""
+    for file in sorted(home().glob(f"outputs/*/metrics/{dataset}-*-test-m*/summary.csv")):
+        run, name = Run(file.parents[2]), re.fullmatch(r"(.*)-test-(m\d+(-frames\d+)?)", file.parent.name)
+        if not name or not (run.folder / "config.json").exists():
+            continue
+        for variant in variants_of(run.config, base):
+            summary = pd.read_csv(file)
+            about = {"run": str(run.folder), "variant": variant, "seed": run.config.seed, "setting": name[2]}
+            about |= {"detector": _label(run, summary), "data": f"{run.record['data']['fingerprint']} {name[1]}"}
+            yield file.parent, summary.assign(**about)
+
+# %% ../../nbs/api/studies/results.ipynb #551a37a0
+def _curves(evaluations: list[tuple[Path, pd.DataFrame]]) -> list[pd.DataFrame]:
+    settings: dict[str, dict[str, list[pd.DataFrame]]] = defaultdict(lambda: defaultdict(list))
+    for folder, summary in evaluations:
+        about = summary[["protocol", "frames", "run", "variant", "seed", "detector"]]
+        curve = pd.read_csv(folder / "curve.csv").merge(about)
+        settings[summary["detector"][0]][summary["setting"][0]].append(curve)
+
+    def rank(curves: list[pd.DataFrame]) -> tuple[int, int, int]:
+        return len(curves), curves[0]["hypotheses"].max(), curves[0]["frames"].max()
+
+    return [curve for theirs in settings.values() for curve in max(theirs.values(), key=rank)]
 
 
 def gather_results(base: Config, dataset: str, frames: int | None) -> Results:
     """The test scores on `dataset` of every variant of `base` under `outputs/`."""
-    summaries, curves = [], []
-    setting = "test-m200" + (f"-frames{frames}" if frames else "")
-    for file in sorted(home().glob(f"outputs/*/metrics/{dataset}-*-test-m*/summary.csv")):
-        run, summary = Run(file.parents[2]), pd.read_csv(file)
-        for variant in variants_of(run.config, base) if (run.folder / "config.json").exists() else ():
-            about = {"run": str(run.folder), "variant": variant, "seed": run.config.seed}
-            about["detector"] = run.record["data"]["detector"]
-            if (scored_on := summary["detector"][0]) != about["detector"]:
-                about["detector"] = f"{about['detector']}, scored on {scored_on}"
-            if file.parent.name.endswith(setting):
-                summaries.append(summary.assign(**about))
-            if variant == "full":
-                size = (summary["hypotheses"][0], summary["frames"][0])
-                curves.append((size, pd.read_csv(file.with_name("curve.csv")).assign(**about)))
-    if not summaries:
-        raise InputError(
-            f"{home() / 'outputs'}: no variant of this {base.preset} preset was scored as {dataset} {setting}."
-        )
+    found, setting = list(_evaluations(base, dataset)), "m200" + (f"-frames{frames}" if frames else "")
+    if not (summaries := [summary for _, summary in found if summary["setting"][0] == setting]):
+        raise InputError(f"{home() / 'outputs'}: no variant of this {base.preset} preset has {dataset} test-{setting}.")
     summary = pd.concat(summaries, ignore_index=True)
-    if summary.duplicated(["variant", "seed", "detector", "protocol"]).any():
-        raise InputError(
-            f"{home() / 'outputs'}: holds the same experiment on different data. Move one set of runs away."
-        )
-    largest = [curve for size, curve in curves if size == max(size for size, _ in curves)]
-    return Results(summary, pd.concat(largest, ignore_index=True) if largest else summary[:0])
+    for detector, rows in summary.groupby("detector"):
+        if len(kinds := rows.drop_duplicates("data")) > 1:
+            raise InputError(
+                f"Runs with the detector {detector} were trained or scored on different data, and cannot be averaged: "
+                f"{', '.join(kinds['run'])}. Move one kind of run, or of scores, away."
+            )
+    full = [each for each in found if each[1]["variant"][0] == "full" and each[1]["data"][0] in set(summary["data"])]
+    return Results(summary, pd.concat(_curves(full), ignore_index=True) if full else summary[:0])
 
-# %% ../../nbs/api/studies/results.ipynb #036fb01b
+# %% ../../nbs/api/studies/results.ipynb #1591c06e
 METRICS = ["mpjpe", "pa_mpjpe", "pck", "cps", "symmetry", "median_mpjpe", "energy", "ece", "diversity"]
 
 
@@ -66,7 +89,8 @@ def mean_and_deviation(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
     groups = rows.groupby(by, sort=False)
     metrics = {name: groups[name].agg(lambda v, name=name: written(v.rename(name))) for name in METRICS if name in rows}
-    return pd.DataFrame({"seeds": groups["seed"].nunique().astype(str), **metrics}).reset_index()
+    counts = {"seeds": groups["seed"].nunique().astype(str), "frames": groups["frames"].first().astype(str)}
+    return pd.DataFrame(counts | metrics).reset_index()
 
 
 def of_study(summary: pd.DataFrame, study: str) -> pd.DataFrame:

@@ -51,6 +51,7 @@ def _validate(model: DiffPose, val: Split | None) -> dict[str, float]:
 
 def _finish(run: Run, model: DiffPose, dataset: Dataset) -> None:
     for source, (evidence, truth, _, guess) in dataset.calibration_sets().items() if model.config.calibrate else ():
+        say(f"Calibrating the spread on {source} validation examples.")
         fit_temperature(model, source, partial(model.sample, evidence, source=source, guess=guess), truth)
     with atomic(run.weights) as file:
         file.write_bytes(save({name: tensor.contiguous() for name, tensor in model.state_dict().items()}))
@@ -97,7 +98,7 @@ def train(config: Config, data: Data, device: str = "auto") -> Run:
     """Train `config` on `data`, and return the finished run."""
     where = pick_device(device)
     rank, processes = join_processes(where)
-    examples = data.open(config.variety)
+    examples = data.open(config)
     run = run_for(config, examples.name, examples.fingerprint)
     with claimed(run.folder) if rank == 0 else nullcontext():
         if gather(run.finished)[0]:

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ..candidates import Candidates
+from ..checkpoints import load
 from ..config import Config
-from ..data.dataset import Dataset, Request
+from ..data.dataset import Dataset, Request, check_poses
 from ..devices import Graphed
 from ..errors import InputError
 from ..model.model import DiffPose
@@ -41,6 +42,8 @@ def batches(dataset: Dataset, model: DiffPose, start: int, rank: int, processes:
     def block(number: int) -> list[Tensor]:
         generator = torch.Generator(model.device).manual_seed(derived_seed(config.seed, 0, number, rank))
         evidence, pose, *hints = dataset.examples(steps * size, request, generator)
+        if number == 0:
+            check_poses(pose, dataset.name)
         inputs = [pose, *(evidence if isinstance(evidence, Candidates) else [evidence]), *hints]
         return [part for part in inputs if part is not None]
 
@@ -52,6 +55,15 @@ def batches(dataset: Dataset, model: DiffPose, start: int, rank: int, processes:
             yield from map(list, list(zip(*(part.split(size) for part in parts)))[max(0, start - number * steps) :])
 
 # %% ../../nbs/api/training/trainer.ipynb #177bb76c
+def _go_on_from(start: str, model: DiffPose) -> None:
+    earlier = load(start, "cpu")
+    if (earlier.config.network, earlier.config.process) != (model.config.network, model.config.process):
+        raise InputError(
+            f"{start}: has another network or process. Give its preset, {earlier.config.preset}, and its changes."
+        )
+    model.load_state_dict(earlier.state_dict() | {"temperature": model.temperature})
+
+
 class Trainer:
     """A model on its way to being trained."""
 
@@ -59,9 +71,14 @@ class Trainer:
         self, config: Config, dataset: Dataset, device: torch.device, rank: int = 0, processes: int = 1
     ) -> None:
         if dataset.joints != config.network.joints:
-            raise InputError(f"The preset {config.preset} and the data set {dataset.name} have different joints.")
+            raise InputError(
+                f"The preset {config.preset} and the data set {dataset.name} have different joints. The preset takes, "
+                f"in this order: {', '.join(config.network.joints)}."
+            )
         torch.manual_seed(config.seed)
         self.model = DiffPose(config, dataset.detector).to(device)
+        if config.start:
+            _go_on_from(config.start, self.model)
         self.config, self.dataset, self.rank, self.processes = config, dataset, rank, processes
         self.optimisers = make_optimisers(self.model, config.optimiser)
         self.weights = list(self.model.parameters())

@@ -1,0 +1,192 @@
+"""The manual's commands and examples, as they are written, on tiny stand-ins for the files that they name."""
+
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from commands import ROOT, TINY, run
+from licensed_fixtures import write_3dhp, write_authors_file, write_h36m
+from PIL import Image
+from skimage.data import astronaut
+
+from diffpose.benchmarks.straightforward import Straightforward
+from diffpose.config import configure
+from diffpose.data.catalogue import DATASETS, Data
+from diffpose.data.h36m import CAMERAS
+from diffpose.detectors.hrnet import build_network
+from diffpose.evaluation import evaluate
+from diffpose.model.model import EMBEDDINGS, DiffPose
+from diffpose.prediction.videos import video_writer
+from diffpose.training.loop import train
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NARROW = "width=32, batch_size=2, draws=2, calibrate=false"
+SMALL = {  # what makes each notebook quick
+    "train": {"steps": 2, "changes": NARROW},
+    "evaluate": {"frames": 2},
+    "ablate": {"steps": 1, "changes": NARROW, "seeds": "42", "frames": 2, "curve_hypotheses": 2, "curve_frames": 1},
+    "figures": {"steps": 1, "changes": NARROW, "frames": 2},
+    "prepare": {"allow_missing": True, "frame_list": "h36ma.txt"},
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), flags=re.S)
+
+
+def commands(page, program):
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [line[1:] for line in lines if line[:1] == [program]]
+
+
+def run_notebook(arguments, **settings):
+    """A papermill command of the manual, made small. Later settings replace earlier ones, but changes add up."""
+    given = dict(zip(arguments[2::3], arguments[3::3]))
+    settings = SMALL.get(arguments[0][4:-6], {}) | settings
+    if "changes" in given:
+        settings["changes"] = f"{given['changes']}, {settings['changes']}"
+    if given.get("dataset", "cmu" if "ablate" in arguments[0] or "figures" in arguments[0] else "") == "cmu":
+        settings["dataset"] = "demo"  # which needs no download
+    return run("papermill", *arguments, *(word for setting in settings.items() for word in ("-p", *setting)))
+
+
+def run_examples(page, **names):
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+@pytest.fixture
+def pictures(home, monkeypatch):
+    monkeypatch.chdir(home)
+    (home / "holiday").mkdir()
+    for path in ("photo.jpg", "holiday/beach.jpg"):
+        Image.fromarray(astronaut()).save(path)
+    with video_writer(home / "walk.mp4") as add:
+        for frame in range(3):
+            add(frame / 30, astronaut())
+    (home / "openpose_output").mkdir()
+    person = {"pose_keypoints_2d": np.random.default_rng(0).uniform(0.1, 0.9, 75).tolist()}
+    (home / "openpose_output/walk_000000000007_keypoints.json").write_text(json.dumps({"people": [person]}))
+
+
+@pytest.fixture
+def licensed(home):
+    write_3dhp(write_h36m(home / "DIR", ["S1", "S5", "S9"], ["Eating"], CAMERAS[:1], frames=4))
+    (home / "h36ma.txt").write_text("/S9/Eating 1.54138969/4.jpg\n")
+    hrnet = build_network().state_dict()
+    hrnet["final_layer.weight"].zero_(), hrnet["final_layer.bias"].fill_(0.5)
+    torch.save({"net": hrnet}, home / "fine_HRNet.pt")
+    torch.save(hrnet, home / "pose_hrnet_w32_256x256.pth")
+    theirs = Straightforward(DiffPose(configure("paper"))).state_dict() | {"betas": torch.zeros(25)}
+    torch.save({"model": theirs}, home / "model-700.pt")
+    row = {"subject": "S9", "action": "Eating", "subaction": "1", "cam": CAMERAS[0], "hardsubset": True}
+    row |= {"heatmap": np.full((16, 64, 64), 0.5), "gt_3d": np.random.default_rng(0).normal(0, 300, (3, 17))}
+    shutil.copy(
+        write_authors_file(home / "H36M_dataset.h5", "h36m", {"test": [row]}), home / "H36M_dataset_orig_hrnet.h5"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_first_page(home, pictures):
+    for arguments in commands("README.md", "diffpose"):
+        assert "1 person" in run("diffpose", *arguments, cwd=home)
+    for arguments in commands("README.md", "papermill"):
+        run_notebook(arguments)
+    assert run_examples("README.md")["person"].hypotheses.shape == (200, 17, 3) and (home / "pose.png").exists()
+    assert list(home.glob("outputs/paper-*/metrics/*/summary.csv"))
+
+
+def test_the_photos_page(home, pictures):
+    for arguments in commands("docs/photos.md", "diffpose"):
+        run("diffpose", *arguments, cwd=home)
+    assert (home / "results/walk.mp4.mp4").exists() and (home / "results/beach.jpg.png").exists()
+    assert run_examples("docs/photos.md")["frame"].number == 2
+    assert pd.read_csv(home / "walk.csv")["frame"].tolist() == [7]
+
+
+def test_the_formats_page():
+    assert len(run_examples("docs/formats.md")["table"]) == 2
+
+
+def test_the_training_page(home):
+    page = "docs/training.md"
+    for arguments in commands(page, "papermill"):
+        run_notebook(arguments, **{"steps": 10, "changes": TINY} if "train" in arguments[0] else {})
+    for program in ("diffpose", "torchrun"):
+        for arguments in commands(page, program):
+            small = ["--steps", 10, "--changes", TINY] if "train" in arguments else ["--frames", 10]
+            if "--start" in arguments:
+                small += ["--start", next(home.glob("outputs/fast-demo-seed3-*"))]
+            local = ["--local-addr", "127.0.0.1"] if program == "torchrun" else []
+            run(program, *local, *arguments, *small, "--device", "cpu")
+    assert len(list(home.glob("outputs/fast-*/weights.safetensors"))) == 4  # the first two lines are one run
+
+
+def test_the_results_page(home):
+    for arguments in commands("docs/results.md", "papermill"):
+        run_notebook(arguments)
+    assert len(list(home.glob("outputs/*/metrics/*/summary.csv"))) == 2
+
+
+def test_reproducing_the_paper(home, licensed):
+    for arguments in commands("docs/licensed-data.md", "papermill"):
+        run_notebook(arguments)
+    assert run_examples("docs/licensed-data.md", PATH=None)["data"].name == "h36m"
+    for arguments in commands("docs/reproducing.md", "papermill"):
+        if "h36m" in arguments or "3dhp" in arguments:
+            runs = sorted(home.glob("outputs/paper-h36m-*"))
+            named = {"run": runs[0]} if "RUN_FOLDER" in arguments else {}
+            run_notebook(arguments, **named, **{"hypotheses": 201} if "hypotheses" in arguments else {})
+
+    h36m, dhp = (pd.read_csv(*home.glob(f"outputs/figures/paper-{name}-*/detector.csv")) for name in ("h36m", "3dhp"))
+    ours = h36m[h36m["method"].str.startswith("ours")]
+    assert set(ours["protocol"]) == {"h36m", "h36ma"} and "DiffPose (published)" in set(h36m["method"])
+    assert set(ours["method"]) == {f"ours, hrnet-{kind}, INCOMPLETE" for kind in ("finetuned", "original")}
+    assert "3dhp" in set(dhp["protocol"]) and list(home.glob("outputs/authors-model-700-*/metrics/*/summary.csv"))
+
+
+def test_the_speed_page(home):
+    (arguments,) = commands("docs/speed.md", "papermill")
+    run_notebook(arguments, groups="metrics", seconds=0)
+    assert pd.read_csv(home / "outputs/benchmark-cpu-metrics.csv")["speed_up"].notna().sum() == 2
+
+
+def test_retraining_the_shipped_model(home, shared):
+    (home / "data").mkdir()
+    (home / "data/cmu-asfamc.zip").symlink_to(shared / "mocap/cmu-asfamc.zip")
+    render, first, second, assess = commands("docs/model-card.md", "papermill")
+    data, sized = {"data": home / "data"}, {"changes": "width=32, embedding_width=32, batch_size=64, calibrate=false"}
+    run_notebook(render, **data, train=8, val=4, test=24)
+    run_notebook(first, **data, **sized)
+    run_notebook(second, **data, **sized, start=next(home.glob("outputs/shipped-wide-*")))
+    (tuned,), (photos,) = home.glob("outputs/shipped-tuned-*"), shared.glob("photos/*.json")
+    run_notebook(assess, **data, run=tuned, photos=photos, examples=2, clips=1)
+    assert len(list(home.glob("outputs/assessment/*.csv"))) == 5
+
+
+def test_the_architecture_page(monkeypatch):
+    names = run_examples("docs/architecture.md")
+    monkeypatch.setitem(EMBEDDINGS, "pooled", names["MeanEmbedding"])
+    monkeypatch.setitem(DATASETS, "turning", lambda data, config: names["Turning"]())
+    finished = train(configure("fast", TINY, steps=200), Data("turning"))
+    assert evaluate(finished.folder).scores.summary["mpjpe"][0] < 50
+
+
+def test_the_studies(home):
+    for arguments in commands("docs/reproducing.md", "papermill"):
+        if not {"h36m", "3dhp", "slurm"} & set(arguments):
+            run_notebook(arguments, **{"parallel": 2} if "ablate" in arguments[0] else {})
+    (folder,) = home.glob("outputs/figures/study-demo-*")
+    assert pd.read_csv(folder / "components.csv")["variant"].nunique() == 10
+    assert {"candidates-count", "steps-count", "diversity", "gallery"} <= {path.stem for path in folder.glob("*.png")}
