@@ -18,7 +18,7 @@ from .dataset import Batch, Dataset, Protocol, Request, Split
 from .dice import fixed_dice, fresh_dice
 from .mocap import Motion
 from .scenes import Stage, stage_scene, varied_poses
-from .simulator import blob_candidates, map_deviation, paint, simulate_blobs
+from .simulator import Blobs, blob_candidates, map_deviation, paint, simulate_blobs
 from ..skeleton import MPII
 
 # %% ../../nbs/api/data/simulated.ipynb #d4c0638b
@@ -34,17 +34,26 @@ class SimulatedSplit(Split):
         self.table = motion.table.assign(id=motion.table["clip"] + "/" + motion.table["frame"].astype(str))
         self.directions, self.joints = motion.directions, joints
 
-    def read(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _simulate(self, rows: np.ndarray) -> tuple[Blobs, Tensor]:
         dice = fixed_dice(self.table["id"].iloc[rows])
         scene = stage_scene(self.directions[rows], dice, Stage())
-        return for_joints(paint(simulate_blobs(scene, dice, MPII)), MPII, self.joints), scene.pose
+        return simulate_blobs(scene, dice, MPII), scene.pose
+
+    def read(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        blobs, pose = self._simulate(rows)
+        return for_joints(paint(blobs), MPII, self.joints), pose
 
     @cached_property
     def ambiguous(self) -> np.ndarray:
         """The rows in which some joint's map is broad, or has two modes far apart."""
-        pieces = np.array_split(np.arange(len(self.table)), len(self.table) // 32 + 1)
-        deviation = torch.cat([map_deviation(self.read(rows)[0]).amax(1) for rows in pieces])
-        return np.flatnonzero(deviation > AMBIGUOUS_CELLS)
+        found = []
+        for rows in np.array_split(np.arange(len(self.table)), len(self.table) // 256 + 1):
+            blobs, _ = self._simulate(rows)
+            suspect = (blobs.long[..., 0] > AMBIGUOUS_CELLS) | (blobs.height[..., 1] > 0)  # no other map needs painting
+            deviation = torch.zeros(suspect.shape)
+            deviation[suspect] = map_deviation(paint(Blobs(*(field[suspect][None] for field in blobs))))[0]
+            found.append(rows[(deviation > AMBIGUOUS_CELLS).any(1).numpy()])
+        return np.concatenate(found)
 
     def protocols(self) -> list[Protocol]:
         return [*super().protocols(), Protocol("ambiguous", self.ambiguous)]
