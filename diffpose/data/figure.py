@@ -106,7 +106,7 @@ def _cloth(rng: np.random.Generator, style: Style) -> np.ndarray:
     cloth[(band + side) % 2 == 0 if style.cartoon else patterns[rng.choice(5, p=[0.6, 0.1, 0.1, 0.1, 0.1])]] = trim
     return cloth * (1 if style.cartoon else rng.normal(1, rng.uniform(0.01, 0.06), (14, _SIDES, 1)))
 
-
+# %% ../../nbs/api/data/figure.ipynb #e1c61eff
 def random_look(rng: np.random.Generator, style: str) -> Look:
     """A build, skin, hair, clothes and light."""
     check_choice("style", style, STYLES)
@@ -161,7 +161,7 @@ def random_look(rng: np.random.Generator, style: str) -> Look:
         cartoon=odds.cartoon,
     )
 
-# %% ../../nbs/api/data/figure.ipynb #e1c61eff
+# %% ../../nbs/api/data/figure.ipynb #298dcf94
 def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.sqrt((vectors**2).sum(-1, keepdims=True)) + 1e-9)
 
@@ -192,7 +192,7 @@ def _tubes(pose: np.ndarray, head: np.ndarray, bends: np.ndarray) -> np.ndarray:
         ]  # fmt: skip
     return np.array(tubes)
 
-
+# %% ../../nbs/api/data/figure.ipynb #9c958745
 def _facets(pose: Tensor, look: Look) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Corners `(N, 4, 3)`, outward normals and colours. The face's features come last."""
     joints, head = pose.double().numpy(), head_axes(pose).double().numpy()
@@ -217,7 +217,7 @@ def _facets(pose: Tensor, look: Look) -> tuple[np.ndarray, np.ndarray, np.ndarra
         np.concatenate([look.colours[worn].reshape(-1, 3), look.face]),
     )
 
-# %% ../../nbs/api/data/figure.ipynb #298dcf94
+# %% ../../nbs/api/data/figure.ipynb #38e54973
 DEPTH_STEP_MM = 10  # alpha is 128 at the pelvis's depth, and 0 where there is no figure
 
 

@@ -101,7 +101,7 @@ def _add_figure(image: Image.Image, view: _View, pose: Tensor, pelvis: Tensor, l
     image.paste(smooth, mask=smooth)
     return depth.resize(image.size, Image.Resampling.NEAREST)
 
-
+# %% ../../nbs/api/data/mannequin.ipynb #51a4eb39
 def _picture(
     image: Image.Image, view: _View, pose: Tensor, pelvis: Tensor, depth: Image.Image, cover: Image.Image
 ) -> Picture:
@@ -127,7 +127,7 @@ def _degrade(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     (image.convert("L") if rng.random() < 0.06 else image).save(file, "JPEG", quality=int(rng.integers(35, 95)))
     return Image.open(file).convert("RGB")
 
-
+# %% ../../nbs/api/data/mannequin.ipynb #92079d1d
 def draw_mannequin(
     pose: Tensor,  # (17, 3)
     pelvis: Tensor,  # (3,), millimetres from the camera
@@ -176,7 +176,7 @@ def draw_mannequin(
             _shape(ImageDraw.Draw(canvas), np.random.default_rng(shape_seed), centre, radius, fill)
     return _picture(_degrade(image, rng), view, pose, pelvis, depth, cover)
 
-# %% ../../nbs/api/data/mannequin.ipynb #bc9961c5
+# %% ../../nbs/api/data/mannequin.ipynb #89302b73
 def draw_clip(
     poses: Tensor,  # (T, 17, 3)
     pelvis: Tensor,  # (T, 3), or (3,) for someone who stays in place

@@ -117,7 +117,7 @@ def _read_shard(path: Path) -> tuple[dict, dict[str, np.ndarray]]:
             raise InputError(f"{path}: has format {recipe['format']}, and this version reads {FORMAT}. Render anew.")
         return recipe, {name: np.moveaxis(shard[name], -1, 0) for name in Rendered._fields}
 
-
+# %% ../../nbs/api/data/rendered.ipynb #ed540aac
 def render(
     folder: str | Path,
     scenes: Scenes,  # draws poses and cameras

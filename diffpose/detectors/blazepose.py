@@ -68,7 +68,7 @@ class Sighting(Detection):
             and abs(math.remainder(new.angle - old.angle, math.tau)) < 0.3
         )
 
-
+# %% ../../nbs/api/detectors/blazepose.ipynb #c49552b8
 def _same_person(first: Detection, second: Detection) -> bool:
     """Whether the faces, or most of the joints, coincide."""
     apart = (first.keypoints - second.keypoints).norm(dim=-1) / min(first.crop.size, second.crop.size)
@@ -82,7 +82,7 @@ def _fit(seen: Sighting, box: np.ndarray, image: np.ndarray) -> float:
     around = np.concatenate([points.min(0) - margin, points.max(0) + margin])
     return seen.clarity * min(float(overlap(around.clip(0, corner), box.clip(0, corner))) / 0.6, 1)
 
-# %% ../../nbs/api/detectors/blazepose.ipynb #c49552b8
+# %% ../../nbs/api/detectors/blazepose.ipynb #8fd2debe
 SEARCHES = ("auto", "thorough", "single")
 MAX_PEOPLE = 100
 _QUARTER_TURNS = (math.pi / 2, -math.pi / 2, math.pi)

@@ -62,7 +62,7 @@ def check_request(n: int, seed: int) -> None:
     if not isinstance(seed, Integral) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed!r}.")
 
-# %% ../../nbs/api/model/model.ipynb #bd53ece8
+# %% ../../nbs/api/model/model.ipynb #354d5f3f
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 

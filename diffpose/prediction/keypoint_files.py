@@ -165,7 +165,7 @@ def read_keypoints(
         names = _joint_names(path, content, points, layout)
     return _by_image(path, [path.name if label is None else str(label) for label in labels], points, scores, names)
 
-
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #d1969c11
 def _by_image(
     path: Path, labels: list[str], points: np.ndarray, scores: np.ndarray, names: tuple[str, ...]
 ) -> list[Keypoints]:

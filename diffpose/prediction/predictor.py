@@ -72,10 +72,23 @@ def torch_threads(count: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
 
-# %% ../../nbs/api/prediction/predictor.ipynb #efef7519
+# %% ../../nbs/api/prediction/predictor.ipynb #a66b315e
 MIN_BOX_PIXELS = 4
 
 
+def _holding(image: np.ndarray, boxes: np.ndarray | None) -> np.ndarray:
+    """`image`, unless one of the `boxes` misses it. Malformed ones are left for the detector to refuse."""
+    height, width = image.shape[:2]
+    for box in boxes if boxes is not None and boxes.shape[1:] == (4,) else ():
+        inside = box.clip(0, (width, height, width, height))
+        if (box[2:] > box[:2]).all() and min(inside[2:] - inside[:2]) < MIN_BOX_PIXELS:
+            raise InputError(
+                f"The box {box.tolist()} must cover at least {MIN_BOX_PIXELS} × {MIN_BOX_PIXELS} pixels of the "
+                f"{width} × {height} picture. A box is [x0, y0, x1, y1] in pixels."
+            )
+    return image
+
+# %% ../../nbs/api/prediction/predictor.ipynb #db603f9a
 @dataclass
 class Predictor:
     """How to turn pictures and keypoint files into people."""
@@ -129,29 +142,17 @@ class Predictor:
         )
         return [replace(person, identity=who) for person, who in zip(people, seen)]
 
-    def _checked(self, image: np.ndarray) -> np.ndarray:
-        """`image`, unless a box misses it: a detector would make a person up."""
-        height, width = image.shape[:2]
-        for box in self._boxes if self._boxes is not None and self._boxes.shape[1:] == (4,) else ():
-            inside = box.clip(0, (width, height, width, height))
-            if (box[2:] > box[:2]).all() and min(inside[2:] - inside[:2]) < MIN_BOX_PIXELS:
-                raise InputError(
-                    f"The box {box.tolist()} must cover at least {MIN_BOX_PIXELS} × {MIN_BOX_PIXELS} pixels of the "
-                    f"{width} × {height} picture. A box is [x0, y0, x1, y1] in pixels."
-                )
-        return image
-
     def photo(self, image: np.ndarray, name: str = "") -> Frame:
         """Everyone in an RGB uint8 `image`."""
         with torch_threads(self.threads()):
-            detections = self.matching_detector().detect(self._checked(image), self._boxes)
+            detections = self.matching_detector().detect(_holding(image, self._boxes), self._boxes)
             return Frame(self.people(dict(enumerate(detections))), name, image).labelled()
 
     def video(self, images: Iterable[tuple[float, np.ndarray]], name: str = "") -> Iterator[Frame]:
         """Everyone in RGB uint8 `images` with rising times. All frames share one seed, so that noise adds no jitter."""
         tracker = Tracker(self.matching_detector(), self._boxes)
         seen = (
-            (number, time, image, tracker.step(image if number else self._checked(image), time))
+            (number, time, image, tracker.step(image if number else _holding(image, self._boxes), time))
             for number, (time, image) in enumerate(images)
         )
 

@@ -63,7 +63,7 @@ def _go_on_from(start: str, model: DiffPose) -> None:
         )
     model.load_state_dict(earlier.state_dict() | {"temperature": model.temperature})
 
-
+# %% ../../nbs/api/training/trainer.ipynb #45d8ac87
 class Trainer:
     """A model on its way to being trained."""
 
