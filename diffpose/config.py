@@ -147,7 +147,7 @@ _HOUR = _LARGER.change(preset="fast-hour", steps=9000, variety=0.7)
 _SHIPPED = _LARGER.change(
     preset="shipped", joints=UNION, sources=SOURCES, embedding_blocks=4, embedding_width=512
 ).change(width=384, steps=24_000, batch_size=2048, learning_rate=3e-3, weight_decay=0.03)
-_TUNED = _SHIPPED.change(preset="shipped-tuned", steps=2000, learning_rate=1e-3, rendered_share=0.35)
+_TUNED = _SHIPPED.change(preset="shipped-tuned", steps=1500, learning_rate=1e-3, rendered_share=0.3)
 PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _SHIPPED, _TUNED)}
 
 # %% ../nbs/api/config.ipynb #d4e4b81a
