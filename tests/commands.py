@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+KILLS = int(os.environ.get("DIFFPOSE_KILLS", 2))  # how often the tests of faults kill each kind of work
 TINY = "width=32, embedding_width=32, embedding_blocks=1, blocks=1, batch_size=32, calibrate=false"
 
 

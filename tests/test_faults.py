@@ -1,4 +1,4 @@
-"""Kills, full disks, rivals and broken files. DIFFPOSE_KILLS=20 makes the kill tests longer."""
+"""Kills, full disks, rivals and broken files."""
 
 import os
 import random
@@ -12,7 +12,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from commands import ROOT, TINY, finish, run, start, wait_for
+from commands import KILLS, ROOT, TINY, finish, run, start, wait_for
 from safetensors.torch import load_file
 
 import diffpose
@@ -24,7 +24,6 @@ from diffpose.files import claimed
 from diffpose.runs import finished_runs, run_for
 from diffpose.training.loop import train
 
-KILLS = int(os.environ.get("DIFFPOSE_KILLS", 2))
 STEPS = 300 * KILLS
 TRAIN = ["train", "--steps", STEPS, "--changes", TINY]
 

@@ -11,6 +11,7 @@ import licensed_fixtures as fixtures
 import numpy as np
 import pytest
 import torch
+from commands import KILLS
 from hypothesis import given
 from hypothesis import strategies as st
 from licensed_fixtures import StandIn, grey, write_3dhp, write_h36m
@@ -138,9 +139,10 @@ def test_only_new_corrected_or_damaged_recordings_are_redone(small):
     assert contents(store) == before
 
 
-def test_killed_runs_resume_to_the_same_store_and_a_second_process_is_kept_out(small, tmp_path):
+def test_killed_runs_resume_to_the_same_store_and_a_second_process_is_kept_out(tmp_path):
+    small = write_h36m(tmp_path / "source", ["S9"], h36m.ACTIONS[: 2 * KILLS], h36m.CAMERAS[: 1 + KILLS // 7])
     store, chance = tmp_path / "store", random.Random(0)
-    for _ in range(2):
+    for _ in range(KILLS):
         before = finished(store)
         command = [sys.executable, fixtures.__file__, small, store, "0.2"]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
