@@ -5,6 +5,9 @@ format:
   html:
     theme: cosmo
     toc: true
+    html-math-method: mathml
+    grid:
+      body-width: 1100px
 
 website:
   navbar:

@@ -1,11 +1,13 @@
-"""The wheel, and the direction of imports."""
+"""The wheel, the direction of imports, and the shape of notebooks."""
 
 import ast
+import re
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
+import nbformat
 from commands import ROOT, TINY, run
 from PIL import Image
 from skimage.data import camera
@@ -27,6 +29,11 @@ def test_imports_point_one_way():
                 target = (*parts[: -node.level], *(node.module or node.names[0].name).split("."))[0]
                 assert layer[target] <= layer[parts[0]], f"{path} imports {target}"
                 assert {target, parts[0]} != {"model", "data"}, f"{path} imports {target}"
+
+
+def test_title_cells_hold_no_prose_for_the_site_to_drop():
+    for path in ROOT.glob("nbs/**/[!.]*.ipynb"):
+        assert re.fullmatch(r"# .*\n\n> .*", nbformat.read(path, 4).cells[0].source), path
 
 
 def test_the_wheel_works_outside_the_checkout(home):
