@@ -59,6 +59,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'diffpose/benchmarks/work.py'),
                                           'diffpose.benchmarks.work.scoring': ( 'api/benchmarks/work.html#scoring',
                                                                                 'diffpose/benchmarks/work.py'),
+                                          'diffpose.benchmarks.work.streaming': ( 'api/benchmarks/work.html#streaming',
+                                                                                  'diffpose/benchmarks/work.py'),
                                           'diffpose.benchmarks.work.training': ( 'api/benchmarks/work.html#training',
                                                                                  'diffpose/benchmarks/work.py')},
             'diffpose.candidates': { 'diffpose.candidates.Candidates': ('api/candidates.html#candidates', 'diffpose/candidates.py'),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'all_cases', 'run_cases']
 
-# %% ../../nbs/api/benchmarks/suite.ipynb #bb3e9dfe
+# %% ../../nbs/api/benchmarks/suite.ipynb #cade0046
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from ..errors import check_choice
 from ..model.model import DiffPose
 from ..progress import progress
 
-# %% ../../nbs/api/benchmarks/suite.ipynb #cade0046
+# %% ../../nbs/api/benchmarks/suite.ipynb #0c0da947
 class Case(NamedTuple):
     """One row of the table."""
 
@@ -61,12 +61,13 @@ def all_cases(device: str, photo: str, mocap: str) -> list[Case]:
         cases += [
             Case("predict", "one photo", way, work.predicting, (photo, way == "boxes")) for way in ("search", "boxes")
         ]
+        cases += [Case("predict", f"{count} frames", "stream", work.streaming, (photo, count)) for count in (30, 300)]
         cases.append(
             Case("predict", "one photo", "command", work.python, ("-m", "diffpose", "predict", photo, "--overwrite"))
         )
     return cases
 
-# %% ../../nbs/api/benchmarks/suite.ipynb #0c0da947
+# %% ../../nbs/api/benchmarks/suite.ipynb #a35512af
 def run_cases(cases: list[Case], groups: str = "all", device: str = "cpu", budget_seconds: float = 3) -> pd.DataFrame:
     """Measure the `cases` of some `groups`, named with commas between."""
     wanted = [group.strip() for group in groups.split(",")]

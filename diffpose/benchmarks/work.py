@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Call', 'sampling', 'lifting', 'scoring', 'training', 'evaluating', 'reading_mocap', 'reading_store', 'predicting',
-           'python']
+           'streaming', 'python']
 
-# %% ../../nbs/api/benchmarks/work.ipynb #638f74e1
+# %% ../../nbs/api/benchmarks/work.ipynb #fcc08387
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 
 from .straightforward import Straightforward, straightforward_scores
 from ..candidates import for_joints
@@ -33,11 +34,14 @@ from ..files import home
 from ..geometry import typical_pose
 from ..metrics import score
 from ..model.model import DiffPose
+from ..prediction.images import read_image
 from ..prediction.lifting import lift
+from ..prediction.photos import predict, stream
+from ..prediction.videos import video_writer
 from ..skeleton import MPII
 from ..training.trainer import Trainer
 
-# %% ../../nbs/api/benchmarks/work.ipynb #fcc08387
+# %% ../../nbs/api/benchmarks/work.ipynb #433ef78d
 Call = Callable[[], object]
 
 
@@ -88,10 +92,10 @@ def training(way: str, device: str) -> Call:
 
 def evaluating(frames: int, device: str) -> Call:
     """Every table of the shipped model on `demo`, for `frames` per protocol."""
-    model, demo = load(device=device), Data("demo").open()
-    return lambda: score_model(model, demo, Scoring(frames=frames))
+    model = load(device=device)
+    return lambda: score_model(model, Data("demo").open(), Scoring(frames=frames))
 
-# %% ../../nbs/api/benchmarks/work.ipynb #433ef78d
+# %% ../../nbs/api/benchmarks/work.ipynb #84b35406
 def reading_mocap(source: str) -> Call:
     """Parsing every clip of a folder or zip, with no cache."""
     return lambda: parse_motion(Path(source))
@@ -111,11 +115,20 @@ def reading_store(examples: int) -> Call:
 
 def predicting(photo: str, boxed: bool) -> Call:
     """`diffpose.predict` on a file, with every person's `pose` and `spread`."""
-    from diffpose.prediction.photos import predict
 
     known = [person.keypoints[person.scores > 0] for person in predict(photo)]
     boxes = np.array([[*points.amin(0), *points.amax(0)] for points in known]) if boxed else None
     return lambda: [person.spread for person in predict(photo, boxes)]
+
+
+def streaming(photo: str, frames: int) -> Call:
+    """`stream` on a 720p video that pans across a photo, with every person's `spread`."""
+    wide = np.asarray(ImageOps.fit(Image.fromarray(read_image(photo)), (1380, 720)))
+    with video_writer(path := home() / "pan.mp4") as add:
+        for frame in range(frames):
+            left = abs(frame % 200 - 100)
+            add(frame / 30, np.ascontiguousarray(wide[:, left : left + 1280]))
+    return lambda: [person.spread for frame in stream(path) for person in frame.people]
 
 
 def python(*arguments: str) -> Call:
