@@ -173,7 +173,7 @@ def test_other_faults_are_refused_with_their_cause(store, tmp_path):
         with pytest.raises(InputError, match=cause):
             open_licensed("h36m", path)
 
-    refused(None, "no heatmap store in .*data/h36m")
+    refused(None, "no heatmap store or HDF5 file at .*data/h36m")
     row = authors_row(9, 3) | {"heatmap": np.full((16, 64, 64), np.nan)}
     refused(write_authors_file(tmp_path / "nan.h5", "h36m", {"test": [row]}), "row 0 of /dataset/testset is not finite")
     refused(write_authors_file(tmp_path / "other.h5", "h36m", {}), "no table /dataset/testset")
