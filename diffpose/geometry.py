@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['constant', 'take', 'to_bones', 'from_bones', 'typical_pose', 'standing_pose', 'rotate', 'turn', 'project',
-           'geometric_median', 'head_axes', 'with_face']
+           'geometric_median', 'head_axes', 'with_face', 'sides_swapped']
 
-# %% ../nbs/api/geometry.ipynb #d6e8b7e4
+# %% ../nbs/api/geometry.ipynb #8053c5f0
 from collections.abc import Sequence
 from functools import cache
 
@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from .skeleton import BONE_LENGTHS_MM, PARENTS
 
-# %% ../nbs/api/geometry.ipynb #e11d29ca
+# %% ../nbs/api/geometry.ipynb #995fb37f
 @cache
 def constant(values: tuple, device: torch.device) -> Tensor:
     """`values` as a tensor on `device`. It is shared: never change it in place."""
@@ -28,7 +28,7 @@ def take(tensor: Tensor, dim: int, index: Sequence[int]) -> Tensor:
     """The entries `index` along `dim`."""
     return tensor.index_select(dim, constant(tuple(index), tensor.device))
 
-# %% ../nbs/api/geometry.ipynb #1443156b
+# %% ../nbs/api/geometry.ipynb #b51dbc9b
 def _path(joint: int) -> list[int]:
     return [joint, *_path(PARENTS[joint])] if joint else []
 
@@ -58,7 +58,7 @@ def standing_pose() -> Tensor:
     left_leg, left_arm, flip = torch.tensor(leg), torch.tensor(arm), torch.tensor([-1, 1, 1])
     return typical_pose(torch.cat([left_leg * flip, left_leg, torch.tensor(trunk), left_arm, left_arm * flip]))
 
-# %% ../nbs/api/geometry.ipynb #9b8d4a5a
+# %% ../nbs/api/geometry.ipynb #720f7981
 def rotate(points: Tensor, rotation: Tensor) -> Tensor:
     """Turn `points` by the rotation vector `rotation` (axis times radians). The two broadcast."""
     angle = rotation.norm(dim=-1, keepdim=True)
@@ -80,7 +80,7 @@ def project(points: Tensor, pelvis: Tensor) -> Tensor:
     placed = points + pelvis[..., None, :]
     return placed[..., :2] / placed[..., 2:]
 
-# %% ../nbs/api/geometry.ipynb #ed53fd93
+# %% ../nbs/api/geometry.ipynb #af7473eb
 def geometric_median(hypotheses: Tensor) -> Tensor:
     """`(..., n, 17, 3)` to `(..., 17, 3)`."""
     points = hypotheses.movedim(-3, -1).contiguous()
@@ -90,7 +90,7 @@ def geometric_median(hypotheses: Tensor) -> Tensor:
         centre = (points * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)
     return centre[..., 0]
 
-# %% ../nbs/api/geometry.ipynb #a6348560
+# %% ../nbs/api/geometry.ipynb #5c24a07f
 # Left eye, right eye, left ear, right ear: millimetres (left, up, forward) from the nose.
 _FACE = ((32.0, 33.0, -18.0), (-32.0, 33.0, -18.0), (72.0, 18.0, -100.0), (-72.0, 18.0, -100.0))
 
@@ -105,3 +105,8 @@ def head_axes(pose: Tensor) -> Tensor:
 def with_face(pose: Tensor) -> Tensor:
     """`(..., 17, 3)` to the 21 joints of `UNION`."""
     return torch.cat([pose, pose[..., 9:10, :] + constant(_FACE, pose.device) @ head_axes(pose)], -2)
+
+# %% ../nbs/api/geometry.ipynb #6a52b060
+def sides_swapped(pose: Tensor, guess: Tensor) -> Tensor:
+    """Whether the shoulders of two poses `(..., 17, 3)` point opposite ways, `(...)`."""
+    return ((pose[..., 11, :] - pose[..., 14, :]) * (guess[..., 11, :] - guess[..., 14, :])).sum(-1) < 0

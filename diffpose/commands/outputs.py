@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'output_names', 'write_results', 'predict_files']
 
-# %% ../../nbs/api/commands/outputs.ipynb #003c843d
+# %% ../../nbs/api/commands/outputs.ipynb #d30633b0
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -23,9 +23,9 @@ from ..prediction.person import Frame
 from ..prediction.photos import frames_of, kind_of
 from ..prediction.predictor import Predictor
 from ..prediction.videos import video_writer
-from ..progress import progress, say
+from ..progress import progress, report, say
 
-# %% ../../nbs/api/commands/outputs.ipynb #d30633b0
+# %% ../../nbs/api/commands/outputs.ipynb #8c796cb0
 def output_names(files: Sequence[Path]) -> list[str]:
     """A different name for each file, short enough to take a suffix."""
     names: dict[str, str] = {}
@@ -38,7 +38,7 @@ def output_names(files: Sequence[Path]) -> list[str]:
                 break
     return list(names.values())
 
-# %% ../../nbs/api/commands/outputs.ipynb #bb6d94ab
+# %% ../../nbs/api/commands/outputs.ipynb #d523d503
 FORMATS = (*WRITERS, "overlay", "html")
 _USUAL = {"photo": [*WRITERS, "overlay"], "video": ["json", "csv", "overlay"], "keypoints": [*WRITERS]}
 
@@ -84,7 +84,7 @@ def write_results(frames: Iterator[Frame], paths: Sequence[Path]) -> int:
         raise InputError(f"{failure}. The frames before that are in {paths[0].parent}.") from failure
     return len(people)
 
-# %% ../../nbs/api/commands/outputs.ipynb #d523d503
+# %% ../../nbs/api/commands/outputs.ipynb #76adb3c7
 def predict_files(
     files: Sequence[Path],
     predictor: Predictor,
@@ -109,6 +109,6 @@ def predict_files(
                 say(f"{file}: {people} {'person' if people == 1 else 'people'}.")
             written += paths
         except InputError as error:
-            say(error if str(error).startswith(str(file)) else f"{file}: {error}")
+            report(file, error)
             failures += 1
     return written, failures

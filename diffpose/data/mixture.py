@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BEND_RADIANS', 'keypoint_examples', 'as_batch', 'vary_rendered', 'bend_rendered', 'Mixture']
 
-# %% ../../nbs/api/data/mixture.ipynb #4974efd1
+# %% ../../nbs/api/data/mixture.ipynb #08b274a3
 from pathlib import Path
 
 import torch
@@ -23,10 +23,10 @@ from .simulated import CMU_NOTE, Simulated
 from .simulator import blob_candidates, simulate_blobs
 from .wide import benchmark_source, wide_library, wide_scene
 from ..errors import InputError
-from ..geometry import constant, from_bones, take, to_bones, turn, with_face
+from ..geometry import constant, from_bones, sides_swapped, take, to_bones, turn, with_face
 from ..skeleton import COCO, JOINTS, LIMB_JOINTS, MPII, SOURCES, UNION, mirrored
 
-# %% ../../nbs/api/data/mixture.ipynb #cc482f6c
+# %% ../../nbs/api/data/mixture.ipynb #da58b9d6
 def _tagged(source: str, candidates: Candidates, pose: Tensor, guess: Tensor | None = None) -> Batch:
     tag = torch.full_like(pose[:, 0, 0], SOURCES.index(source), dtype=torch.long)
     return Batch(candidates, pose, tag, torch.zeros_like(pose) if guess is None else guess)
@@ -42,7 +42,7 @@ def as_batch(seen: Rendered) -> Batch:
     candidates = Candidates(*(for_joints(part, COCO, UNION) for part in seen.candidates))
     return _tagged("blazepose", candidates, seen.pose, seen.guess)
 
-# %% ../../nbs/api/data/mixture.ipynb #7d70e459
+# %% ../../nbs/api/data/mixture.ipynb #cd8b2f08
 def vary_rendered(rendered: Batch, dice: Dice, count: int) -> Batch:
     """Random ones of the `rendered` examples, with `count` candidates."""
     assert isinstance(rendered.evidence, Candidates) and rendered.guess is not None
@@ -60,7 +60,7 @@ def vary_rendered(rendered: Batch, dice: Dice, count: int) -> Batch:
     guess = guess + 10 * dice.normal(17, 3)
     return _tagged("blazepose", Candidates(xy + CELLS / 2 + dice.normal(1, 1, 2), value), pose, guess)
 
-# %% ../../nbs/api/data/mixture.ipynb #ecb8711a
+# %% ../../nbs/api/data/mixture.ipynb #fbf2547f
 BEND_RADIANS = 0.15
 
 
@@ -70,7 +70,7 @@ def bend_rendered(batch: Batch, dice: Dice) -> Batch:
     (xy, value), pose, guess = batch.evidence, batch.pose, batch.guess
     bent = from_bones(loosen(to_bones(pose), dice, BEND_RADIANS)) * (0.03 * dice.normal(1, 1)).exp()
     moved = with_face(bent) - with_face(pose)
-    swapped = ((pose[:, 11] - pose[:, 14]) * (guess[:, 11] - guess[:, 14])).sum(-1)[:, None, None] < 0
+    swapped = sides_swapped(pose, guess)[:, None, None]
     moved = torch.where(swapped, take(moved, 1, mirrored(UNION)) * constant((1, 1, -1), pose.device), moved)
 
     in_cells, in_mm = (take(points, 1, LIMB_JOINTS).var(1).sum(-1) for points in (xy[:, :, 0], pose[..., :2]))
@@ -78,7 +78,7 @@ def bend_rendered(batch: Batch, dice: Dice) -> Batch:
     guess = guess + moved[:, :17] * pad(dice.uniform(0.2, 0.9, 1, 1), (2, 0), value=1)
     return batch._replace(evidence=Candidates(xy, value), pose=bent, guess=guess * dice.chance(0.85, 1, 1))
 
-# %% ../../nbs/api/data/mixture.ipynb #8b798209
+# %% ../../nbs/api/data/mixture.ipynb #a9fec6b1
 _IN_MPII, _IN_COCO = (tuple(joint in layout for joint in UNION) for layout in (MPII, COCO))
 
 

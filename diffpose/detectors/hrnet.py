@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CROP_PIXELS', 'square_around', 'cut', 'build_network', 'HRNet']
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #16282b7d
+# %% ../../nbs/api/detectors/hrnet.ipynb #ea78fdc9
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from ..candidates import CELLS
 from .base import Crop, Detection, Detector
+from ..devices import pick_device
 from ..errors import InputError, check_choice, reading, require
 from ..files import locate
 from ..progress import say
 from ..skeleton import HRNETS, MPII
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #dbb694b4
+# %% ../../nbs/api/detectors/hrnet.ipynb #35f49974
 MAX_CROP_PIXELS = 10_000  # a crop's side
 
 
@@ -37,7 +38,7 @@ def square_around(box: np.ndarray) -> np.ndarray:
         )
     return np.round(np.concatenate([centre - side / 2, centre + side / 2])).astype(int)
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #99360ed4
+# %% ../../nbs/api/detectors/hrnet.ipynb #d6a25d53
 _MEAN, _DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 
@@ -50,7 +51,7 @@ def cut(image: np.ndarray, square: np.ndarray) -> Tensor:
     resized = nn.functional.interpolate(torch.from_numpy(pixels).permute(2, 0, 1)[None].float(), 255, mode="bilinear")
     return (resized[0] / 255 - _MEAN) / _DEVIATION
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #8d60e941
+# %% ../../nbs/api/detectors/hrnet.ipynb #15fbf5f0
 def build_network() -> nn.Module:
     """An untrained HRNet-W32 with exactly the tensors of the released files."""
     network = require("timm", "paper").create_model("hrnet_w32", head="")
@@ -58,7 +59,7 @@ def build_network() -> nn.Module:
     network.final_layer = nn.Conv2d(32, len(MPII), 1)
     return network
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #c862e325
+# %% ../../nbs/api/detectors/hrnet.ipynb #b641da0b
 def _read_weights(path: Path) -> tuple[nn.Module, str]:
     """The network in a weight file, and the kind that its layout suggests."""
     with reading(path, "HRNet-W32 weights"):
@@ -77,7 +78,7 @@ def _read_weights(path: Path) -> tuple[nn.Module, str]:
         network.load_state_dict(state)
     return network, "hrnet-finetuned" if "net" in saved else "hrnet-original"
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #b641da0b
+# %% ../../nbs/api/detectors/hrnet.ipynb #132f91bf
 class HRNet(Detector):
     """HRNet-W32 with one of the released weight files. Its name is "hrnet-finetuned" or "hrnet-original"."""
 
@@ -87,7 +88,7 @@ class HRNet(Detector):
         self,
         weights_path: str | Path,
         kind: str | None = None,  # one of HRNETS; by default, what the file's layout says
-        device: str | torch.device | None = None,  # by default the GPU, if there is one
+        device: str | torch.device = "auto",  # by default the GPU, if there is one
         batch_size: int = 32,  # crops per call of the network
     ) -> None:
         if kind is not None:
@@ -99,7 +100,7 @@ class HRNet(Detector):
         if kind not in (None, layout):
             say(f"Warning: {path} is laid out like the {layout} weights, but is recorded as {kind}, as you asked.")
         self.name, self.batch_size = kind or layout, batch_size
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = pick_device(device)
         self.network = network.eval().to(self.device)
         with path.open("rb") as file:
             self.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['against_mediapipe', 'reprojection_errors', 'on_labelled_photos']
 
-# %% ../../nbs/api/experiments/pictures.ipynb #fbf3d9c7
+# %% ../../nbs/api/experiments/pictures.ipynb #afd3a598
 import json
 from pathlib import Path
 
@@ -18,12 +18,13 @@ from ..data.mixture import as_batch
 from ..data.postures import KINDS
 from ..data.rendered import Rendered
 from .targets import judge
+from ..geometry import sides_swapped
 from ..model.model import DiffPose
 from ..prediction.person import Person
 from ..prediction.photos import predict
 from ..skeleton import COCO, JOINTS, LIMB_JOINTS, indices
 
-# %% ../../nbs/api/experiments/pictures.ipynb #2ac46be1
+# %% ../../nbs/api/experiments/pictures.ipynb #ad0f8105
 _FLOOR = [KINDS.index(name) for name in ("on the floor", "kneeling", "lying", "all fours")]
 
 
@@ -38,7 +39,7 @@ def against_mediapipe(model: DiffPose, seen: Rendered) -> pd.DataFrame:
 
     errors = {"MediaPipe": error(seen.guess[:, None]), "pose": error(torch.stack([p.pose for p in people])[:, None])}
     errors["best of 200"] = error(hypotheses)
-    facing = ((truth[:, 11] - truth[:, 14]) * (seen.guess[:, 11] - seen.guess[:, 14])).sum(-1) > 0
+    facing = ~sides_swapped(truth, seen.guess)
     subsets = {
         "all": seen.kind >= 0,
         "mocap": seen.kind == 0,
@@ -51,13 +52,13 @@ def against_mediapipe(model: DiffPose, seen: Rendered) -> pd.DataFrame:
         rows[name]["joints covered"] = judged["joints covered"]
     return pd.DataFrame.from_dict(rows, orient="index")
 
-# %% ../../nbs/api/experiments/pictures.ipynb #dd8c1139
+# %% ../../nbs/api/experiments/pictures.ipynb #25aca025
 def reprojection_errors(pose: Tensor, labels: Tensor) -> Tensor:
     """How far the joints `(K, 3)` land from their `labels` `(K, 2)`, in millimetres at the person."""
     flat, labels = pose[:, :2] - pose[:, :2].mean(0), labels - labels.mean(0)
     return (flat - labels * flat.square().sum() / (flat * labels).sum()).norm(dim=-1)
 
-# %% ../../nbs/api/experiments/pictures.ipynb #62fde020
+# %% ../../nbs/api/experiments/pictures.ipynb #02aa440b
 def on_labelled_photos(annotations: Path, model: DiffPose) -> pd.DataFrame:
     """A row per limb joint of everyone in a COCO file with 6 or more of them labelled. The photos lie beside it."""
     coco, rows = json.loads(annotations.read_bytes()), []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'fold', 'FoldedEntry', 'OneDnnDense', 'HalfDense', 'Int8Dense', 'works', 'resolve_precision', 'tune']
 
-# %% ../../nbs/api/model/tuning.ipynb #227ac2ea
+# %% ../../nbs/api/model/tuning.ipynb #7c0eff9c
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ from .denoiser import Denoiser, Entry
 from .embedding import TransformerEmbedding
 from .layers import ACTIVATIONS, Dense
 
-# %% ../../nbs/api/model/tuning.ipynb #063032c0
+# %% ../../nbs/api/model/tuning.ipynb #9e19acde
 def fold(first: nn.Linear, second: nn.Linear, bias: bool = True) -> Dense:
     """One layer that does `first` and then the linear part of `second`."""
     with torch.device(first.weight.device):
@@ -46,7 +46,7 @@ class FoldedEntry(nn.Module):
         inner = nn.functional.leaky_relu_(self.inner_from_state(state).add_(context[1]))
         return self.from_state(state).add_(context[0]).add_(self.second(inner))
 
-# %% ../../nbs/api/model/tuning.ipynb #d73b1ad5
+# %% ../../nbs/api/model/tuning.ipynb #550802ea
 class OneDnnDense(nn.Module):
     """A `Dense` in one oneDNN kernel, in float32 or bfloat16."""
 
@@ -70,7 +70,7 @@ class HalfDense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.dense(x.bfloat16())
 
-# %% ../../nbs/api/model/tuning.ipynb #22851908
+# %% ../../nbs/api/model/tuning.ipynb #7e3cb344
 class Int8Dense(nn.Module):
     """A `Dense` whose product is of 8-bit integers."""
 
@@ -107,7 +107,7 @@ def works(kernel: type[nn.Module]) -> bool:
         except (AttributeError, RuntimeError):
             return False
 
-# %% ../../nbs/api/model/tuning.ipynb #dec119e3
+# %% ../../nbs/api/model/tuning.ipynb #e49d3043
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
@@ -141,14 +141,14 @@ def _kernel(dense: Dense, precision: str) -> nn.Module:
 
 
 def _with_kernels(network: Any, precision: str) -> Any:
-    network = deepcopy(network)
+    """`network`, with its layers swapped in place."""
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if isinstance(child, Dense):
                 setattr(parent, name, _kernel(child, precision))
     return network
 
-# %% ../../nbs/api/model/tuning.ipynb #3b6b8a71
+# %% ../../nbs/api/model/tuning.ipynb #b51f9f0d
 @torch.no_grad()
 def tune(embedding: nn.Module, denoiser: Denoiser, precision: str) -> tuple[nn.Module, list[Denoiser]]:
     """Copies in a resolved `precision`: the embedding, and a denoiser per step, the last for all further ones."""
@@ -162,5 +162,5 @@ def tune(embedding: nn.Module, denoiser: Denoiser, precision: str) -> tuple[nn.M
             folded.denoiser.entry = FoldedEntry(entry)
         elif precision == "bfloat16":
             precision = "float32"
-    opening = [_with_kernels(folded.denoiser, "float32")] * 2 if precision == "int8" else []
+    opening = [_with_kernels(deepcopy(folded.denoiser), "float32")] * 2 if precision == "int8" else []
     return _with_kernels(folded.embedding, precision), [*opening, _with_kernels(folded.denoiser, precision)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kind_of', 'files_in', 'frames_of', 'stream', 'predict']
 
-# %% ../../nbs/api/prediction/photos.ipynb #786ffce5
+# %% ../../nbs/api/prediction/photos.ipynb #b79d6ec8
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +21,9 @@ from .images import IMAGE_SUFFIXES, Picture, read_image
 from .person import Frame, Person
 from .predictor import Predictor
 from .videos import VIDEO_SUFFIXES, count_frames, read_video
-from ..progress import progress, say
+from ..progress import progress, report, say
 
-# %% ../../nbs/api/prediction/photos.ipynb #5c3bb09e
+# %% ../../nbs/api/prediction/photos.ipynb #391db0d8
 def kind_of(path: Path) -> str:
     """What a file is read as: "video", "keypoints" or "photo"."""
     suffix = path.suffix.lower()
@@ -59,7 +59,7 @@ def frames_of(path: Path, predictor: Predictor) -> Iterator[Frame]:
     if not anyone:
         say(f"{path}: no person found.")
 
-# %% ../../nbs/api/prediction/photos.ipynb #391db0d8
+# %% ../../nbs/api/prediction/photos.ipynb #bf45e7fb
 def stream(
     source: Picture, boxes: ArrayLike | None = None, n: int = 200, seed: int = 0, **options: Any
 ) -> Iterator[Frame]:
@@ -82,7 +82,7 @@ def stream(
             try:
                 yield from frames_of(file, predictor)
             except InputError as error:
-                say(error if str(error).startswith(str(file)) else f"{file}: {error}")
+                report(file, error)
 
 
 def predict(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'plan', 'run_jobs']
 
-# %% ../../nbs/api/studies/sweeps.ipynb #e5b44b19
+# %% ../../nbs/api/studies/sweeps.ipynb #67427a8d
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ from .clusters import run_locally, run_on_slurm
 from .variants import STUDIES, VARIANTS
 from ..training.loop import train
 
-# %% ../../nbs/api/studies/sweeps.ipynb #21c2ee6f
+# %% ../../nbs/api/studies/sweeps.ipynb #1aa84044
 @dataclass(frozen=True)
 class Job:
     """One run, and the ways to score it."""
@@ -65,14 +65,14 @@ def plan(study: str, base: Config, data: list[Data], seeds: list[int], scoring: 
         for each in data
     ]
 
-# %% ../../nbs/api/studies/sweeps.ipynb #f7cef337
+# %% ../../nbs/api/studies/sweeps.ipynb #a1f47ef9
 def run_jobs(jobs: list[Job], cluster: str = "local", parallel: int | None = None, slurm: str = "") -> None:
     """Run the unfinished `jobs`, `parallel` at once: by default one here, and all on Slurm, with sbatch's options."""
     check_choice("cluster", cluster, ("local", "slurm"))
     if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
         raise InputError(f"parallel must be a whole number from 1 up, not {parallel!r}.")
-    datasets = {data: data.open() for data in {job.data for job in jobs}}  # any download happens here, not on a node
-    waiting = [job for job in jobs if job.pending(datasets[job.data])]
+    datasets = {data: data.open() for data in {job.data for job in jobs}}
+    waiting = [job for job in jobs if job.pending(datasets[job.data])]  # H36MA is fetched here, not on a node
     say(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs are already finished.")
     if not waiting:
         return
