@@ -5,12 +5,14 @@ import re
 import shlex
 import shutil
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from commands import ROOT, TINY, run
 from licensed_fixtures import write_3dhp, write_authors_file, write_h36m
+from papermill.inspection import inspect_notebook
 from PIL import Image
 from skimage.data import astronaut
 
@@ -93,9 +95,11 @@ def licensed(home):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_and_notebook_parameters_exist(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists(), link
+    for notebook, *settings in commands(page, "papermill"):
+        assert set(settings[1::3]) <= set(inspect_notebook(str(ROOT / notebook))), settings
 
 
 def test_the_first_page(home, pictures):
@@ -139,9 +143,13 @@ def test_the_results_page(home):
     assert len(list(home.glob("outputs/*/metrics/*/summary.csv"))) == 2
 
 
-def test_reproducing_the_paper(home, licensed):
+def test_reproducing_the_paper(home, licensed, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")  # so that the notebooks show their pictures
     for arguments in commands("docs/licensed-data.md", "papermill"):
-        run_notebook(arguments)
+        run_notebook(arguments, **{"store": home / arguments[-1]} if "store" in arguments else {})  # not the checkout
+    assert len(list(home.glob("data/h36m-original/*.npy"))) == 6
+    executed = nbformat.read(next(home.glob("outputs/notebooks/prepare-*")), 4)
+    assert "image/png" in executed.cells[-1].outputs[0].data
     assert run_examples("docs/licensed-data.md", PATH=None)["data"].name == "h36m"
     for arguments in commands("docs/reproducing.md", "papermill"):
         if "h36m" in arguments or "3dhp" in arguments:
@@ -153,6 +161,9 @@ def test_reproducing_the_paper(home, licensed):
     ours = h36m[h36m["method"].str.startswith("ours")]
     assert set(ours["protocol"]) == {"h36m", "h36ma"} and "DiffPose (published)" in set(h36m["method"])
     assert set(ours["method"]) == {f"ours, hrnet-{kind}, INCOMPLETE" for kind in ("finetuned", "original")}
+    assert "Eating" in next(home.glob("outputs/paper-h36m-*/metrics/h36m-*/groups.csv")).read_text()
+    written = {path.name for path in home.glob("outputs/figures/paper-h36m-*/*")}
+    assert {"detector.md", "detector.tex", "hypothesis-count.png", "gallery.png"} <= written
     assert "3dhp" in set(dhp["protocol"]) and list(home.glob("outputs/authors-model-700-*/metrics/*/summary.csv"))
 
 
