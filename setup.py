@@ -27,6 +27,6 @@ setup(
     extras_require=extras,
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
-        "papermill.engine": ["diffpose = diffpose.papermill_engine:Engine"],
+        "papermill.engine": ["diffpose = diffpose.support.papermill_engine:Engine"],
     },
 )

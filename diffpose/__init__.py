@@ -10,10 +10,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diffpose.checkpoints import load as load
     from diffpose.prediction.lifting import lift as lift
     from diffpose.prediction.person import Person as Person
     from diffpose.prediction.photos import predict as predict
+    from diffpose.training.checkpoints import load as load
 
 # %% ../nbs/api/public.ipynb #64049672
 _HOMES = {

@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from .errors import InputError, reading
 from .geometry import take
 from .skeleton import indices
+from .support.errors import InputError, reading
 
 # %% ../nbs/api/candidates.ipynb #30d16754
 CELLS = 64  # a heatmap's side

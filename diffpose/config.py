@@ -12,8 +12,8 @@ import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
-from .errors import InputError, check_choice
 from .skeleton import MPII, SOURCES, UNION
+from .support.errors import InputError, check_choice
 
 # %% ../nbs/api/config.ipynb #a91edb7c
 def _within(default: Any, low: float, high: float) -> Any:

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .errors import InputError
 from .geometry import geometric_median, take
 from .skeleton import PARENTS
+from .support.errors import InputError
 
 # %% ../nbs/api/metrics.ipynb #5446e666
 def _best_rotations(cross: Tensor) -> Tensor:

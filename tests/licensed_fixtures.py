@@ -20,9 +20,9 @@ import torch
 from cdflib.cdfwrite import CDF
 from PIL import Image
 
-from diffpose.data.h36m import ACTIONS, CAMERAS
+from diffpose.data.licensed.h36m import ACTIONS, CAMERAS
+from diffpose.data.licensed.preparation import prepare
 from diffpose.detectors.hrnet import HRNet
-from diffpose.preparation import prepare
 
 ALL_SUBJECTS = ("S1", "S5", "S6", "S7", "S8", "S9", "S11")
 LAYOUTS = {

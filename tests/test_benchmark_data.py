@@ -6,7 +6,7 @@ import torch
 
 from diffpose.data.catalogue import Data
 from diffpose.data.dataset import spread_rows
-from diffpose.data.simulated import VERSION
+from diffpose.data.synthetic.simulated import VERSION
 
 # The fingerprint, and for val and test: frames, ambiguous frames, and checksums of heatmaps and poses.
 FROZEN = {

@@ -17,11 +17,11 @@ from skimage import data
 from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop
 from diffpose.detectors.blazepose import BlazePose
-from diffpose.detectors.blazepose_files import FINDER, LANDMARKS, read_networks
-from diffpose.detectors.finder import cut, to_image
-from diffpose.errors import InputError
+from diffpose.detectors.blazepose.files import FINDER, LANDMARKS, read_networks
+from diffpose.detectors.blazepose.finder import cut, to_image
 from diffpose.geometry import standing_pose, turn
 from diffpose.skeleton import COCO, UNION, indices
+from diffpose.support.errors import InputError
 
 PELVIS = torch.tensor([0.0, 0, 4000])
 AS_COCO = indices(COCO, UNION)

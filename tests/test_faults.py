@@ -18,11 +18,11 @@ from safetensors.torch import load_file
 import diffpose
 from diffpose.config import configure
 from diffpose.data.catalogue import Data
-from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, evaluate
-from diffpose.files import claimed
-from diffpose.runs import finished_runs, run_for
+from diffpose.support.errors import InputError
+from diffpose.support.files import claimed
 from diffpose.training.loop import train
+from diffpose.training.runs import finished_runs, run_for
 
 STEPS = 300 * KILLS
 TRAIN = ["train", "--steps", STEPS, "--changes", TINY]

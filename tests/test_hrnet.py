@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from diffpose.detectors.hrnet import HRNet, build_network, cut, square_around
-from diffpose.errors import InputError
+from diffpose.support.errors import InputError
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)
 

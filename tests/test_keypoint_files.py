@@ -6,10 +6,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from diffpose.errors import InputError
 from diffpose.geometry import project, standing_pose, with_face
-from diffpose.prediction.keypoint_files import FILE_LAYOUTS, read_keypoints
+from diffpose.io.keypoints.reading import FILE_LAYOUTS, read_keypoints
 from diffpose.skeleton import COCO, JOINTS, LAYOUTS, UNION, indices
+from diffpose.support.errors import InputError
 
 PIXELS = (800 * project(with_face(standing_pose()), torch.tensor([0, 0, 4000.0])) + 240).double().numpy()
 reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

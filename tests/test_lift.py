@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import diffpose
 from diffpose.data.catalogue import Data
 from diffpose.data.mannequin import draw_clip
-from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, score_model
 from diffpose.geometry import project, standing_pose, turn, with_face
-from diffpose.runs import SHIPPED
 from diffpose.skeleton import LAYOUTS, UNION, indices
+from diffpose.support.errors import InputError
+from diffpose.training.runs import SHIPPED
 
 TRUTH = turn(standing_pose(), "y", torch.tensor(0.5))
 

@@ -16,14 +16,14 @@ from papermill.inspection import inspect_notebook
 from PIL import Image
 from skimage.data import astronaut
 
-from diffpose.benchmarks.straightforward import Straightforward
 from diffpose.config import configure
 from diffpose.data.catalogue import DATASETS, Data
-from diffpose.data.h36m import CAMERAS
+from diffpose.data.licensed.h36m import CAMERAS
 from diffpose.detectors.hrnet import build_network
 from diffpose.evaluation import evaluate
 from diffpose.model.model import EMBEDDINGS, DiffPose
 from diffpose.prediction.videos import video_writer
+from diffpose.speed.straightforward import Straightforward
 from diffpose.training.loop import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -14,10 +14,10 @@ from mocap_fixtures import NAMES, asf_and_amc, bvh, random_motion
 from scipy.spatial.transform import Rotation
 
 from diffpose.data import mocap
-from diffpose.data.asf import read_amc
-from diffpose.data.bvh import read_bvh
 from diffpose.data.catalogue import Data
-from diffpose.errors import InputError
+from diffpose.data.mocap.asf import read_amc
+from diffpose.data.mocap.bvh import read_bvh
+from diffpose.support.errors import InputError
 
 reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 POSITIONS = st.sampled_from([None, "whole", "change", "no OFFSET"])

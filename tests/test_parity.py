@@ -8,11 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import diffpose
-from diffpose.benchmarks.straightforward import Straightforward
 from diffpose.candidates import Candidates
 from diffpose.metrics import score
-from diffpose.model.ddpm import cosine_betas
-from diffpose.model.tuning import Int8Dense, works
+from diffpose.model.acceleration import Int8Dense, works
+from diffpose.model.heads.ddpm import cosine_betas
+from diffpose.speed.straightforward import Straightforward
 
 
 @pytest.fixture(scope="module")

@@ -18,19 +18,19 @@ from skimage.data import astronaut, coffee
 from typer.testing import CliRunner
 
 import diffpose
-from diffpose.commands.predict import predict as command
+from diffpose.cli.predict import predict as command
 from diffpose.config import configure
 from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop, Detection, Detector
-from diffpose.errors import InputError
 from diffpose.geometry import standing_pose, turn
+from diffpose.io.images import read_image
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
-from diffpose.prediction.images import read_image
 from diffpose.prediction.smoothing import LAG
 from diffpose.prediction.tracking import Tracker
 from diffpose.prediction.videos import read_video, video_writer
 from diffpose.skeleton import MPII
+from diffpose.support.errors import InputError
 
 PHOTO = astronaut()[::2, :400:2].copy()
 PLACE = torch.tensor([0, 0, 4000.0])
@@ -257,7 +257,7 @@ def test_a_folder_of_keypoint_files(tmp_path):
 
 
 def test_the_command_imports_nothing_heavy():
-    code = "import sys, diffpose.commands.predict; print({'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
+    code = "import sys, diffpose.cli.predict; print({'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -18,8 +18,8 @@ from licensed_fixtures import StandIn, grey, write_3dhp, write_h36m
 
 from diffpose.data import h36m
 from diffpose.data.licensed import open_licensed
-from diffpose.errors import InputError
-from diffpose.preparation import prepare
+from diffpose.data.licensed.preparation import prepare
+from diffpose.support.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 CAMERA = "54138969"

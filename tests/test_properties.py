@@ -9,11 +9,11 @@ from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
-from diffpose.benchmarks.straightforward import straightforward_scores
 from diffpose.geometry import from_bones, geometric_median, rotate, standing_pose, to_bones, turn
 from diffpose.metrics import calibration_error, score, truth_ranks
 from diffpose.model.variables import JointVariables
 from diffpose.prediction.angles import joint_angles
+from diffpose.speed.straightforward import straightforward_scores
 
 seeds = st.integers(0, 2**31)
 rotations = st.tuples(*[st.floats(-3, 3, width=32)] * 3).map(torch.tensor)

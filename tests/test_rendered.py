@@ -8,13 +8,13 @@ import torch
 from filelock import FileLock
 
 from diffpose.data import rendered
-from diffpose.data.figure import STYLES
 from diffpose.data.mannequin import draw_mannequin
-from diffpose.data.rendered import load_rendered, render
-from diffpose.data.scenes import Scene
-from diffpose.errors import InputError
+from diffpose.data.rendering.body_mesh import STYLES
+from diffpose.data.rendering.examples import load_rendered, render
+from diffpose.data.synthetic.scenes import Scene
 from diffpose.geometry import standing_pose, turn, with_face
 from diffpose.skeleton import COCO, UNION, indices
+from diffpose.support.errors import InputError
 
 PELVIS = torch.tensor([0.0, 0, 6000])
 

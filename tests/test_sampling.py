@@ -12,11 +12,11 @@ import diffpose
 from diffpose.candidates import for_joints
 from diffpose.config import configure
 from diffpose.data.catalogue import Data
-from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, score_model
+from diffpose.evaluation.ablations.variants import STUDIES, VARIANTS
 from diffpose.model.model import DiffPose
 from diffpose.skeleton import MPII
-from diffpose.studies.variants import STUDIES, VARIANTS
+from diffpose.support.errors import InputError
 from diffpose.training.trainer import Trainer
 
 

@@ -18,7 +18,7 @@ from licensed_fixtures import write_authors_file
 from diffpose.data import h36m
 from diffpose.data.dataset import Request
 from diffpose.data.licensed import open_licensed
-from diffpose.errors import InputError
+from diffpose.support.errors import InputError
 
 LISTED = b"/S9/Eating 1.54138969/8.jpg\n"
 SUBJECTS = {"train": (1, 5, 6, 7, 8), "test": (9, 11)}

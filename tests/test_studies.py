@@ -10,12 +10,12 @@ from commands import TINY
 
 from diffpose.config import configure
 from diffpose.data.catalogue import Data
-from diffpose.errors import InputError
 from diffpose.evaluation import Scoring, evaluate
-from diffpose.runs import finished_runs
-from diffpose.studies.clusters import run_locally
-from diffpose.studies.results import gather_results, study_tables
-from diffpose.studies.sweeps import Job
+from diffpose.evaluation.ablations.clusters import run_locally
+from diffpose.evaluation.ablations.results import gather_results, study_tables
+from diffpose.evaluation.ablations.sweeps import Job
+from diffpose.support.errors import InputError
+from diffpose.training.runs import finished_runs
 
 BASE = configure("fast", TINY, steps=2)
 

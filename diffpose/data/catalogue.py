@@ -15,11 +15,11 @@ from ..config import Config
 from .dataset import Dataset
 from .licensed import open_licensed
 from .mixture import Mixture
-from .mocap import cmu_motion, read_motion, split_by_clip
-from .prior import demo_motion
-from .simulated import CMU_NOTE, Simulated
-from ..errors import InputError, check_choice
-from ..files import home, locate
+from .mocap.motion import cmu_motion, read_motion, split_by_clip
+from .synthetic.prior import demo_motion
+from .synthetic.simulated import CMU_NOTE, Simulated
+from ..support.errors import InputError, check_choice
+from ..support.files import home, locate
 
 # %% ../../nbs/api/data/catalogue.ipynb #7b5d6474
 _DEMO_NOTE = "Synthetic poses and simulated heatmaps. For real motion capture, use the data set cmu."

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..candidates import Candidates, draw_candidates
-from ..errors import InputError
 from ..skeleton import MPII
+from ..support.errors import InputError
 
 # %% ../../nbs/api/data/dataset.ipynb #a64a2317
 class Batch(NamedTuple):

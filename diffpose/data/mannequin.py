@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 
-from .figure import DEPTH_STEP_MM, Look, paint_figure, random_colour, random_look
+from .rendering.body_mesh import DEPTH_STEP_MM, Look, paint_figure, random_colour, random_look
 from ..geometry import project, turn, with_face
 
 # %% ../../nbs/api/data/mannequin.ipynb #7d5d743f

@@ -14,17 +14,17 @@ from torch.nn.functional import pad
 
 from ..candidates import CELLS, Candidates, for_joints, keypoint_candidates
 from .dataset import Batch, Dataset, Request, Split
-from .dice import Dice, fresh_dice
-from .keypoints import missing_joints, simulate_keypoints
-from .mocap import cmu_motion
-from .rendered import Rendered, load_rendered
-from .scenes import Scene, loosen
-from .simulated import CMU_NOTE, Simulated
-from .simulator import blob_candidates, simulate_blobs
-from .wide import benchmark_source, wide_library, wide_scene
-from ..errors import InputError
+from .mocap.motion import cmu_motion
+from .rendering.examples import Rendered, load_rendered
+from .synthetic.heatmaps import blob_candidates, simulate_blobs
+from .synthetic.keypoints import missing_joints, simulate_keypoints
+from .synthetic.random import Random, fresh_random
+from .synthetic.scenes import Scene, loosen
+from .synthetic.simulated import CMU_NOTE, Simulated
+from .synthetic.wide import benchmark_source, wide_library, wide_scene
 from ..geometry import constant, from_bones, sides_swapped, take, to_bones, turn, with_face
 from ..skeleton import COCO, JOINTS, LIMB_JOINTS, MPII, SOURCES, UNION, mirrored
+from ..support.errors import InputError
 
 # %% ../../nbs/api/data/mixture.ipynb #da58b9d6
 def _tagged(source: str, candidates: Candidates, pose: Tensor, guess: Tensor | None = None) -> Batch:
@@ -32,9 +32,9 @@ def _tagged(source: str, candidates: Candidates, pose: Tensor, guess: Tensor | N
     return Batch(candidates, pose, tag, torch.zeros_like(pose) if guess is None else guess)
 
 
-def keypoint_examples(scene: Scene, dice: Dice) -> Batch:
+def keypoint_examples(scene: Scene, random: Random) -> Batch:
     """Simulated keypoints of `scene`, as one candidate per joint."""
-    return _tagged("keypoints", keypoint_candidates(*simulate_keypoints(scene, dice)), scene.pose)
+    return _tagged("keypoints", keypoint_candidates(*simulate_keypoints(scene, random)), scene.pose)
 
 
 def as_batch(seen: Rendered) -> Batch:
@@ -43,50 +43,50 @@ def as_batch(seen: Rendered) -> Batch:
     return _tagged("blazepose", candidates, seen.pose, seen.guess)
 
 # %% ../../nbs/api/data/mixture.ipynb #cd8b2f08
-def vary_rendered(rendered: Batch, dice: Dice, count: int) -> Batch:
+def vary_rendered(rendered: Batch, random: Random, count: int) -> Batch:
     """Random ones of the `rendered` examples, with `count` candidates."""
     assert isinstance(rendered.evidence, Candidates) and rendered.guess is not None
-    rows = dice.below(len(rendered.pose))
+    rows = random.below(len(rendered.pose))
     (xy, value), pose, guess = (part[rows] for part in rendered.evidence), rendered.pose[rows], rendered.guess[rows]
-    again = pad(1 + dice.below(value.shape[-1] - 1, len(UNION), count - 1), (1, 0))  # the peak stays first
+    again = pad(1 + random.below(value.shape[-1] - 1, len(UNION), count - 1), (1, 0))  # the peak stays first
     points, value = pad(xy.take_along_dim(again[..., None], 2) - CELLS / 2, (0, 1)), value.gather(2, again)
 
-    flip, angle, sign = dice.chance(0.5, 1, 1), 0.12 * dice.normal(), constant((-1, 1, 1), pose.device)
+    flip, angle, sign = random.chance(0.5, 1, 1), 0.12 * random.normal(), constant((-1, 1, 1), pose.device)
     pose, guess = (turn(torch.where(flip, take(p, 1, mirrored(JOINTS)) * sign, p), "z", angle) for p in (pose, guess))
     points = turn(torch.where(flip[..., None], take(points, 1, mirrored(UNION)) * sign, points), "z", angle[:, None])
-    value = torch.where(flip, take(value, 1, mirrored(UNION)), value) * (0.1 * dice.normal(len(UNION), 1)).exp()
+    value = torch.where(flip, take(value, 1, mirrored(UNION)), value) * (0.1 * random.normal(len(UNION), 1)).exp()
 
-    xy = (points[..., :2] + 0.15 * dice.normal(len(UNION), 1, 2)) * (0.05 * dice.normal(1, 1, 1)).exp()
-    guess = guess + 10 * dice.normal(17, 3)
-    return _tagged("blazepose", Candidates(xy + CELLS / 2 + dice.normal(1, 1, 2), value), pose, guess)
+    xy = (points[..., :2] + 0.15 * random.normal(len(UNION), 1, 2)) * (0.05 * random.normal(1, 1, 1)).exp()
+    guess = guess + 10 * random.normal(17, 3)
+    return _tagged("blazepose", Candidates(xy + CELLS / 2 + random.normal(1, 1, 2), value), pose, guess)
 
 # %% ../../nbs/api/data/mixture.ipynb #fbf2547f
 BEND_RADIANS = 0.15
 
 
-def bend_rendered(batch: Batch, dice: Dice) -> Batch:
+def bend_rendered(batch: Batch, random: Random) -> Batch:
     """`batch`, with every joint turned a little."""
     assert isinstance(batch.evidence, Candidates) and batch.guess is not None
     (xy, value), pose, guess = batch.evidence, batch.pose, batch.guess
-    bent = from_bones(loosen(to_bones(pose), dice, BEND_RADIANS)) * (0.03 * dice.normal(1, 1)).exp()
+    bent = from_bones(loosen(to_bones(pose), random, BEND_RADIANS)) * (0.03 * random.normal(1, 1)).exp()
     moved = with_face(bent) - with_face(pose)
     swapped = sides_swapped(pose, guess)[:, None, None]
     moved = torch.where(swapped, take(moved, 1, mirrored(UNION)) * constant((1, 1, -1), pose.device), moved)
 
     in_cells, in_mm = (take(points, 1, LIMB_JOINTS).var(1).sum(-1) for points in (xy[:, :, 0], pose[..., :2]))
     xy = xy + ((in_cells / in_mm).sqrt()[:, None, None] * moved[..., :2])[:, :, None]
-    guess = guess + moved[:, :17] * pad(dice.uniform(0.2, 0.9, 1, 1), (2, 0), value=1)
-    return batch._replace(evidence=Candidates(xy, value), pose=bent, guess=guess * dice.chance(0.85, 1, 1))
+    guess = guess + moved[:, :17] * pad(random.uniform(0.2, 0.9, 1, 1), (2, 0), value=1)
+    return batch._replace(evidence=Candidates(xy, value), pose=bent, guess=guess * random.chance(0.85, 1, 1))
 
 # %% ../../nbs/api/data/mixture.ipynb #a9fec6b1
 _IN_MPII, _IN_COCO = (tuple(joint in layout for joint in UNION) for layout in (MPII, COCO))
 
 
-def _heatmap_examples(scene: Scene, dice: Dice, count: int, rendered: Batch) -> Batch:
+def _heatmap_examples(scene: Scene, random: Random, count: int, rendered: Batch) -> Batch:
     assert rendered.guess is not None
-    xy, value = blob_candidates(simulate_blobs(scene, dice, UNION), dice, count, peak=True)
-    lot, rows, device = dice.uniform(0, 1, 1), dice.below(len(rendered.pose)), xy.device
-    known = torch.where(lot < 0.55, constant(_IN_MPII, device), ~missing_joints(xy[:, :, 0], dice))
+    xy, value = blob_candidates(simulate_blobs(scene, random, UNION), random, count, peak=True)
+    lot, rows, device = random.uniform(0, 1, 1), random.below(len(rendered.pose)), xy.device
+    known = torch.where(lot < 0.55, constant(_IN_MPII, device), ~missing_joints(xy[:, :, 0], random))
     known = torch.where(lot > 0.75, constant(_IN_COCO, device), known)
     guess = (scene.pose + rendered.guess[rows] - rendered.pose[rows]) * (lot > 0.75)[..., None]
     return _tagged("simulated", Candidates(xy, value * known[..., None]), scene.pose, guess)
@@ -111,8 +111,8 @@ class Mixture(Dataset):
         self.library, self.rendered = self.library.to(generator.device), self.rendered.to(generator.device)
         real = max(round(self.rendered_share * count), 1)
         sizes = (real, (count - real) // 2, count - real - (count - real) // 2)
-        for_real, for_maps, for_points = (fresh_dice(size, generator) for size in sizes)
-        scenes = [wide_scene(self.library, dice, self.variety) for dice in (for_maps, for_points)]
+        for_real, for_maps, for_points = (fresh_random(size, generator) for size in sizes)
+        scenes = [wide_scene(self.library, random, self.variety) for random in (for_maps, for_points)]
         parts = [
             bend_rendered(vary_rendered(self.rendered, for_real, request.candidates), for_real),
             _heatmap_examples(scenes[0], for_maps, request.candidates, self.rendered),
@@ -127,8 +127,8 @@ class Mixture(Dataset):
         return self.benchmark.split(name)
 
     def calibration_sets(self) -> dict[str, Batch]:
-        dice = fresh_dice(2000, torch.Generator().manual_seed(0))
-        keypoints = keypoint_examples(wide_scene(wide_library(self.folder, "val"), dice, variety=0), dice)
+        random = fresh_random(2000, torch.Generator().manual_seed(0))
+        keypoints = keypoint_examples(wide_scene(wide_library(self.folder, "val"), random, variety=0), random)
         return super().calibration_sets() | {
             "keypoints": keypoints,
             "blazepose": as_batch(load_rendered(self.folder / "rendered/val")),

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from ..candidates import CELLS
 from .base import Crop, Detection, Detector
-from ..devices import pick_device
-from ..errors import InputError, check_choice, reading, require
-from ..files import locate
-from ..progress import say
 from ..skeleton import HRNETS, MPII
+from ..support.devices import pick_device
+from ..support.errors import InputError, check_choice, reading, require
+from ..support.files import locate
+from ..support.progress import say
 
 # %% ../../nbs/api/detectors/hrnet.ipynb #35f49974
 MAX_CROP_PIXELS = 10_000  # a crop's side

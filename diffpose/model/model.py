@@ -19,17 +19,17 @@ from torch import Tensor, nn
 
 from ..candidates import Candidates, as_heatmaps, at_model_size, draw_candidates
 from ..config import Config, Process
-from ..devices import Graphed
-from ..errors import InputError, check_choice
-from .baselines import Coordinates, ResNetEmbedding
-from .ddpm import DDPM
-from .denoiser import Denoiser
-from .embedding import TransformerEmbedding
-from .energy import Energy
-from .flow import Flow
-from .pooled import PooledEmbedding
-from .tuning import resolve_precision, tune
+from .acceleration import resolve_precision, tune
+from .embeddings.baselines import Coordinates, ResNetEmbedding
+from .embeddings.pooled import PooledEmbedding
+from .embeddings.transformer import TransformerEmbedding
+from .heads.ddpm import DDPM
+from .heads.denoiser import Denoiser
+from .heads.energy import Energy
+from .heads.flow_matching import Flow
 from .variables import BoneVariables, JointVariables, Variables
+from ..support.devices import Graphed
+from ..support.errors import InputError, check_choice
 
 # %% ../../nbs/api/model/model.ipynb #56e14133
 MAX_HYPOTHESES = 1_000_000

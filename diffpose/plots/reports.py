@@ -16,14 +16,14 @@ from matplotlib.figure import Figure
 
 from ..candidates import for_joints
 from ..data.dataset import Dataset, spread_rows
-from ..data.simulator import map_deviation
+from ..data.synthetic.heatmaps import map_deviation
 from ..evaluation import Evaluation, Scores
-from ..files import atomic
 from ..model.model import DiffPose
 from .poses import VIEWS, draw_cloud, new_figure
-from ..progress import say
-from ..runs import Run
 from ..skeleton import JOINTS
+from ..support.files import atomic
+from ..support.progress import say
+from ..training.runs import Run
 
 # %% ../../nbs/api/plots/reports.ipynb #4ea35f16
 def save_figures(figures: dict[str, Figure], folder: Path, note: str) -> dict[str, Figure]:

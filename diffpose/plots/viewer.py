@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import plotly.graph_objects as go
 
-from ..files import atomic
 from .palette import STROKES
 from ..prediction.export import Add
 from ..prediction.person import Frame, Person
 from ..skeleton import JOINTS
+from ..support.files import atomic
 
 # %% ../../nbs/api/plots/viewer.ipynb #017338e0
 _APART_MM, _SHOWN = 1500, 30

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..errors import InputError, check_choice
-from ..files import atomic
 from .person import Frame, Person
 from ..skeleton import JOINTS, UNION
+from ..support.errors import InputError, check_choice
+from ..support.files import atomic
 
 # %% ../../nbs/api/prediction/export.ipynb #acefd5d5
 Add = Callable[[Frame], None]
@@ -71,7 +71,7 @@ def csv_writer(path: Path) -> Iterator[Add]:
     """A row per person, with everything but the hypotheses."""
     import pandas as pd
 
-    from diffpose.tables import as_text
+    from diffpose.support.tables import as_text
 
     columns = ["source", "frame", "time_s", "identity", *_NUMBER_COLUMNS]
     rows: list[list] = []

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ..candidates import Candidates, for_joints, keypoint_candidates
-from ..checkpoints import load
-from ..errors import InputError, check_choice, reading
 from ..geometry import rotate
 from ..model.model import DiffPose
 from .person import Person
 from ..skeleton import LAYOUTS, UNION
+from ..support.errors import InputError, check_choice, reading
+from ..training.checkpoints import load
 
 # %% ../../nbs/api/prediction/lifting.ipynb #cd05dbcb
 MIN_JOINTS = 4

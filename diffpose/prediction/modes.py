@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from ..errors import InputError
+from ..support.errors import InputError
 
 # %% ../../nbs/api/prediction/modes.ipynb #042892c6
 class Modes(NamedTuple):

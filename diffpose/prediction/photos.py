@@ -14,14 +14,14 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ..detectors.base import Detector
-from ..errors import InputError
-from ..files import locate
+from ..io.images import IMAGE_SUFFIXES, Picture, read_image
 from ..model.model import DiffPose
-from .images import IMAGE_SUFFIXES, Picture, read_image
 from .person import Frame, Person
 from .predictor import Predictor
 from .videos import VIDEO_SUFFIXES, count_frames, read_video
-from ..progress import progress, report, say
+from ..support.errors import InputError
+from ..support.files import locate
+from ..support.progress import progress, report, say
 
 # %% ../../nbs/api/prediction/photos.ipynb #391db0d8
 def kind_of(path: Path) -> str:

@@ -20,15 +20,15 @@ from numpy.typing import ArrayLike
 
 from ..candidates import for_joints
 from ..detectors.base import Detection, Detector
-from ..errors import InputError, reading
+from ..io.keypoints.reading import read_keypoints
 from ..model.model import DiffPose, check_request
-from .keypoint_files import read_keypoints
 from .lifting import draw_people, lift, shipped_model
 from .person import Frame, Person
-from .smoothing import SMOOTHING_SECONDS, steadied
+from .smoothing import SMOOTHING_SECONDS, smooth_poses
 from .tracking import Tracker
-from ..progress import progress
 from ..skeleton import UNION
+from ..support.errors import InputError, reading
+from ..support.progress import progress
 
 # %% ../../nbs/api/prediction/predictor.ipynb #d5ca0cf3
 @cache
@@ -167,7 +167,7 @@ class Predictor:
                     yield frame
                     current = following.result()
 
-        steady = steadied(frames(), self.smoothing)
+        steady = smooth_poses(frames(), self.smoothing)
         while True:
             with torch_threads(self.threads()):  # not across the yield, where the caller's code runs
                 frame = next(steady, None)

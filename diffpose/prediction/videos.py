@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import reading
-from ..files import atomic
-from .images import check_size
+from ..io.images import check_size
+from ..support.errors import reading
+from ..support.files import atomic
 
 # %% ../../nbs/api/prediction/videos.ipynb #6d756b5c
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp"}

@@ -20,14 +20,14 @@ from safetensors.torch import save
 from ..config import Config
 from ..data.catalogue import Data
 from ..data.dataset import Dataset, Split, spread_rows
-from ..devices import gather, join_processes, pick_device
-from ..errors import InputError, reading
-from ..files import atomic, claimed, write_text
 from ..metrics import calibration_error, score, truth_ranks
 from ..model.model import DiffPose
-from ..progress import progress, say
-from ..runs import Run, run_for
+from ..support.devices import gather, join_processes, pick_device
+from ..support.errors import InputError, reading
+from ..support.files import atomic, claimed, write_text
+from ..support.progress import progress, say
 from .calibration import fit_temperature
+from .runs import Run, run_for
 from .trainer import Trainer
 
 # %% ../../nbs/api/training/loop.ipynb #6a9f563a

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from ..candidates import Candidates
-from ..checkpoints import load
 from ..config import Config
 from ..data.dataset import Dataset, Request, check_poses
-from ..devices import Graphed
-from ..errors import InputError
 from ..model.model import DiffPose
+from ..support.devices import Graphed
+from ..support.errors import InputError
+from .checkpoints import load
 from .optimisers import learning_rate, make_optimisers
 
 # %% ../../nbs/api/training/trainer.ipynb #45266ec6
