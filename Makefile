@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test check export lab
+.PHONY: setup run test test-slow check export lab
 
 setup: .venv/installed
 
@@ -27,6 +27,9 @@ check: setup  ## Lint and types
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: check  ## Every check: lint, types, the notebooks' examples, then pytest (which checks the export too)
+test: check  ## Lint, types, the notebooks' examples, then pytest (which checks the export too)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-slow: setup  ## The tests that kill processes or launch torchrun
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow

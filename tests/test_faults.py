@@ -59,6 +59,7 @@ def uninterrupted(tmp_path_factory):
         return finished_runs()[0]
 
 
+@pytest.mark.slow
 def test_training_survives_kills_and_a_full_disk(home, uninterrupted):
     chance = random.Random(0)
     for attempt in range(KILLS):
@@ -131,6 +132,7 @@ def two_processes(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_resume_after_one_is_killed(home):
     arguments = ["train", "--steps", 400, "--changes", TINY, "--device", "cpu"]
     assert finish(two_processes(*arguments))[0] == 0
@@ -146,6 +148,7 @@ def test_two_processes_resume_after_one_is_killed(home):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_table_of_one(home, uninterrupted):
     folder = shutil.copytree(uninterrupted.folder, home / "copy")
     status, output = finish(two_processes("evaluate", folder, "--split", "val", "--frames", 150, "--device", "cpu"))
@@ -157,6 +160,7 @@ def test_two_processes_give_the_table_of_one(home, uninterrupted):
         pd.testing.assert_frame_equal(table, pd.read_csv(path), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_job_costs_a_study_only_its_own_work(home, uninterrupted):
     settings = {"study": "main", "preset": "fast", "dataset": "demo", "seeds": "42, 1", "steps": STEPS, "changes": TINY}
     settings |= {"frames": 5, "curve_hypotheses": 10, "curve_frames": 2}
