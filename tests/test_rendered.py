@@ -7,7 +7,6 @@ import pytest
 import torch
 from filelock import FileLock
 
-from diffpose.data import rendered
 from diffpose.data.mannequin import draw_mannequin
 from diffpose.data.rendering.body_mesh import STYLES
 from diffpose.data.rendering.examples import load_rendered, render
@@ -26,7 +25,7 @@ def scenes(count, generator):
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(rendered, "SHARD", 3)
+    monkeypatch.setattr("diffpose.data.rendering.examples.SHARD", 3)
 
 
 @pytest.mark.parametrize("style", STYLES)

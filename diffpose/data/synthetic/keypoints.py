@@ -34,8 +34,9 @@ def _as_detectors_place_them(pose: Tensor, random: Random) -> Tensor:
     points[:, 17:] += face[:, None]
     return points
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #154e5503
-_IN_LAYOUT = tuple(tuple(joint in layout for joint in UNION) for layout in (*LAYOUTS.values(), LAYOUTS["coco17"]))
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #13c84c2f
+_LAYOUTS = ("coco17", "h36m17", "mpii16", "body25", "halpe26", "mediapipe33", "coco17")  # COCO's is the commonest
+_IN_LAYOUT = tuple(tuple(joint in LAYOUTS[name] for joint in UNION) for name in _LAYOUTS)
 _BEYOND_HIPS = tuple(joint.endswith(("knee", "ankle")) for joint in UNION)
 
 
