@@ -1,10 +1,21 @@
-"""Running the project's programs as a user does."""
+"""Running the project's programs: in a new process as a user does, or in this one, which saves importing torch."""
 
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
+
+import matplotlib.pyplot as plt
+import papermill.cli
+from papermill.engines import Engine, papermill_engines
+
+from diffpose.cli.app import main
+from diffpose.support.files import home
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -28,6 +39,69 @@ def run(program, *arguments, **options):
     status, output = finish(start(program, *arguments, **options))
     assert status == 0, output
     return output
+
+
+def diffpose_here(*arguments):
+    """The exit status and output of the `diffpose` command, run in this process."""
+    output, status = StringIO(), 0
+    with patch("sys.argv", ["diffpose", *map(str, arguments)]), redirect_stdout(output), redirect_stderr(output):
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code or 0
+    if isinstance(status, str):  # Python prints such a status, and exits with 1
+        return 1, f"{output.getvalue()}{status}\n"
+    return status, output.getvalue()
+
+
+def run_diffpose(*arguments):
+    """The output of a `diffpose` command that must succeed, run in this process."""
+    status, output = diffpose_here(*arguments)
+    assert status == 0, output
+    return output
+
+
+class InProcessEngine(Engine):
+    """A papermill engine without a kernel."""
+
+    @classmethod
+    def execute_managed_notebook(cls, nb_man, kernel_name, **options):
+        names = {"__name__": "__main__"}
+        for number, cell in enumerate(nb_man.nb.cells):
+            if cell.cell_type == "code":
+                exec(compile(cell.source, f"<cell {number}>", "exec"), names)
+        plt.close("all")
+
+
+class InProcessExecutor:
+    """Stands in for submitit's `LocalExecutor`, and runs each job as it is submitted."""
+
+    def __init__(self, folder):
+        pass
+
+    def update_parameters(self, **parameters):
+        pass
+
+    def submit(self, function, *arguments):
+        job = Future()
+        job.set_result(function(*arguments))
+        return job
+
+
+def run_papermill(notebook, *arguments):
+    """The output of a papermill command whose cells, and any jobs that they submit, run in this process."""
+    papermill_engines.register("in-process", InProcessEngine)
+    paths = [ROOT / notebook, home() / "executed.ipynb"]
+    line = [*map(str, [*paths, *arguments]), "--engine", "in-process", "--no-progress-bar", "--log-level", "ERROR"]
+    output = StringIO()
+    with (
+        patch.dict(os.environ),
+        patch("submitit.LocalExecutor", InProcessExecutor),
+        redirect_stdout(output),
+        redirect_stderr(output),
+    ):
+        papermill.cli.papermill(line, standalone_mode=False)
+    return output.getvalue()
 
 
 def wait_for(condition, seconds=300):

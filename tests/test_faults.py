@@ -93,8 +93,8 @@ def test_a_loss_that_is_not_finite_stops_the_run():
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "config.json"])
-def test_a_truncated_run_is_refused_by_name(home, uninterrupted, name):
-    folder = shutil.copytree(uninterrupted.folder, home / "copy")
+def test_a_truncated_run_is_refused_by_name(home, name):
+    folder = shutil.copytree(ROOT / "tests/fixtures/run-v1", home / "copy")
     os.truncate(folder / name, 200)
     with pytest.raises(InputError, match=name):
         diffpose.load(folder)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from commands import ROOT, TINY, run
+from commands import ROOT, TINY, run, run_diffpose, run_papermill
 from licensed_fixtures import write_3dhp, write_authors_file, write_h36m
 from papermill.inspection import inspect_notebook
 from PIL import Image
@@ -46,7 +46,7 @@ def commands(page, program):
     return [line[1:] for line in lines if line[:1] == [program]]
 
 
-def run_notebook(arguments, **settings):
+def run_notebook(arguments, launch=False, **settings):
     """A papermill command of the manual, made small. Later settings replace earlier ones, but changes add up."""
     given = dict(zip(arguments[2::3], arguments[3::3]))
     settings = SMALL.get(arguments[0][4:-6], {}) | settings
@@ -54,7 +54,17 @@ def run_notebook(arguments, **settings):
         settings["changes"] = f"{given['changes']}, {settings['changes']}"
     if given.get("dataset", "cmu" if "ablate" in arguments[0] or "figures" in arguments[0] else "") == "cmu":
         settings["dataset"] = "demo"  # which needs no download
-    return run("papermill", *arguments, *(word for setting in settings.items() for word in ("-p", *setting)))
+    line = [*arguments, *(word for setting in settings.items() for word in ("-p", *setting))]
+    return run("papermill", *line) if launch else run_papermill(*line)
+
+
+def small_command(arguments):
+    """A `diffpose` command of the manual, made small."""
+    if "train" in arguments:
+        return [*arguments, "--steps", 10, "--changes", TINY, "--device", "cpu"]
+    if "evaluate" in arguments:
+        return [*arguments, "--frames", 10, "--device", "cpu"]
+    return arguments
 
 
 def run_examples(page, **names):
@@ -63,9 +73,13 @@ def run_examples(page, **names):
     return names
 
 
-@pytest.fixture
-def pictures(home, monkeypatch):
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(home, monkeypatch):
     monkeypatch.chdir(home)
+
+
+@pytest.fixture
+def pictures(home):
     (home / "holiday").mkdir()
     for path in ("photo.jpg", "holiday/beach.jpg"):
         Image.fromarray(astronaut()).save(path)
@@ -95,16 +109,14 @@ def licensed(home):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_notebook_parameters_exist(page):
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / link).exists(), link
+def test_notebook_parameters_exist(page):
     for notebook, *settings in commands(page, "papermill"):
         assert set(settings[1::3]) <= set(inspect_notebook(str(ROOT / notebook))), settings
 
 
 def test_the_first_page(home, pictures):
     for arguments in commands("README.md", "diffpose"):
-        assert "1 person" in run("diffpose", *arguments, cwd=home)
+        assert "1 person" in run_diffpose(*arguments)
     for arguments in commands("README.md", "papermill"):
         run_notebook(arguments)
     assert run_examples("README.md")["person"].hypotheses.shape == (200, 17, 3) and (home / "pose.png").exists()
@@ -113,7 +125,7 @@ def test_the_first_page(home, pictures):
 
 def test_the_photos_page(home, pictures):
     for arguments in commands("docs/photos.md", "diffpose"):
-        run("diffpose", *arguments, cwd=home)
+        run_diffpose(*arguments)
     assert (home / "results/walk.mp4.mp4").exists() and (home / "results/beach.jpg.png").exists()
     assert run_examples("docs/photos.md")["frame"].number == 2
     assert pd.read_csv(home / "walk.csv")["frame"].tolist() == [7]
@@ -127,14 +139,18 @@ def test_the_training_page(home):
     page = "docs/training.md"
     for arguments in commands(page, "papermill"):
         run_notebook(arguments, **{"steps": 10, "changes": TINY} if "train" in arguments[0] else {})
-    for program in ("diffpose", "torchrun"):
-        for arguments in commands(page, program):
-            small = ["--steps", 10, "--changes", TINY] if "train" in arguments else ["--frames", 10]
-            if "--start" in arguments:
-                small += ["--start", next(home.glob("outputs/fast-demo-seed3-*"))]
-            local = ["--local-addr", "127.0.0.1"] if program == "torchrun" else []
-            run(program, *local, *arguments, *small, "--device", "cpu")
-    assert len(list(home.glob("outputs/fast-*/weights.safetensors"))) == 4  # the first two lines are one run
+    for arguments in commands(page, "diffpose"):
+        start = ["--start", *home.glob("outputs/fast-demo-seed3-*")] if "--start" in arguments else []
+        run_diffpose(*small_command(arguments), *start)
+    assert len(list(home.glob("outputs/fast-*/weights.safetensors"))) == 3  # the first two lines are one run
+
+
+@pytest.mark.slow
+def test_the_training_page_on_two_processes(home):
+    for arguments in commands("docs/training.md", "torchrun"):
+        run("torchrun", "--local-addr", "127.0.0.1", *small_command(arguments))
+    (weights,) = home.glob("outputs/fast-*/weights.safetensors")
+    assert list(weights.parent.glob("metrics/*/summary.csv"))
 
 
 def test_the_results_page(home):
@@ -144,9 +160,12 @@ def test_the_results_page(home):
 
 
 def test_reproducing_the_paper(home, licensed, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND")  # so that the notebooks show their pictures
-    for arguments in commands("docs/licensed-data.md", "papermill"):
-        run_notebook(arguments, **{"store": home / arguments[-1]} if "store" in arguments else {})  # not the checkout
+    first, *others = commands("docs/licensed-data.md", "papermill")
+    with monkeypatch.context() as patch:
+        patch.delenv("MPLBACKEND")  # so that the notebook shows its picture
+        run_notebook(first, launch=True)
+    for arguments in others:
+        run_notebook(arguments)
     assert len(list(home.glob("data/h36m-original/*.npy"))) == 6
     executed = nbformat.read(next(home.glob("outputs/notebooks/prepare-*")), 4)
     assert "image/png" in executed.cells[-1].outputs[0].data

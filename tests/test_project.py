@@ -36,7 +36,8 @@ def test_title_cells_hold_no_prose_for_the_site_to_drop():
         assert re.fullmatch(r"# .*\n\n> .*", nbformat.read(path, 4).cells[0].source), path
 
 
-def test_the_wheel_works_outside_the_checkout(home):
+def test_the_wheel_works_outside_the_checkout(home, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     source = shutil.copytree(ROOT / "diffpose", home / "source/diffpose").parent
     for name in ["README.md", "LICENSE", "MANIFEST.in", "pyproject.toml", "settings.ini", "setup.py"]:
         shutil.copy(ROOT / name, source)

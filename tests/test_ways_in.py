@@ -6,11 +6,18 @@ import pty
 import shutil
 from contextlib import suppress
 
+import nbformat
 import pandas as pd
 import pytest
-from commands import ROOT, TINY, finish, run, start
+from commands import ROOT, TINY, diffpose_here, run, run_diffpose, start
 
 import diffpose
+
+LAUNCHED_AT_WORK = {"train", "evaluate", "prepare"}  # in a terminal below, and by the manual's test
+
+
+def takes_parameters(notebook):
+    return any("parameters" in cell.metadata.get("tags", []) for cell in nbformat.read(notebook, 4).cells)
 
 
 def in_a_terminal(*arguments):
@@ -37,8 +44,19 @@ def test_papermill_trains_and_evaluates_with_no_output_path(home):
     assert pd.read_csv(summary)["protocol"].tolist() == ["all", "ambiguous"]
     assert {path.stem for path in folder.glob("figures/*/*.png")} == {"gallery", "hypothesis-count", "reliability"}
 
-    again = run("diffpose", "train", "--seed", 3, "--steps", 20, "--changes", TINY)
+    again = run_diffpose("train", "--seed", 3, "--steps", 20, "--changes", TINY)
     assert "already finished" in again and "val_mpjpe" in again
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("nbs/*.ipynb") if takes_parameters(path)} - LAUNCHED_AT_WORK)
+)
+def test_every_other_notebook_runs_under_papermill(home, monkeypatch, name):
+    monkeypatch.setenv("IN_TEST", "1")  # at a tiny size
+    two_jobs_at_once = ["-r", "seeds", "42, 1", "-p", "parallel", 2, "-p", "changes", "width=32"]
+    run("papermill", f"nbs/{name}.ipynb", *(two_jobs_at_once if name == "ablate" else []))
+    (executed,) = home.glob(f"outputs/notebooks/{name}-*.ipynb")
+    assert {cell.metadata.papermill.status for cell in nbformat.read(executed, 4).cells} == {"completed"}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +77,7 @@ def test_a_bad_parameter_stops_before_any_work(home, arguments, message):
     [(["train", "--steps", 0], "steps must be a whole number"), (["evaluate"], "holds no finished run")],
 )
 def test_bad_input_gets_one_line(arguments, message):
-    status, output = finish(start("diffpose", *arguments))
+    status, output = diffpose_here(*arguments)
     assert status == 1 and message in output and len(output.splitlines()) == 1
 
 
