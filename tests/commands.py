@@ -5,8 +5,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
-from contextlib import redirect_stderr, redirect_stdout
-from io import StringIO
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,17 +41,27 @@ def run(program, *arguments, **options):
     return output
 
 
+@contextmanager
+def captured():
+    """Standard output and error, together as bytes."""
+    stream = TextIOWrapper(BytesIO(), encoding="utf-8", write_through=True)
+    with redirect_stdout(stream), redirect_stderr(stream):
+        yield stream.buffer
+    stream.detach()  # or collecting the stream would close the bytes
+
+
 def diffpose_here(*arguments):
     """The exit status and output of the `diffpose` command, run in this process."""
-    output, status = StringIO(), 0
-    with patch("sys.argv", ["diffpose", *map(str, arguments)]), redirect_stdout(output), redirect_stderr(output):
+    status = 0
+    with patch("sys.argv", ["diffpose", *map(str, arguments)]), captured() as output:
         try:
             main()
         except SystemExit as stop:
             status = stop.code or 0
-    if isinstance(status, str):  # Python prints such a status, and exits with 1
-        return 1, f"{output.getvalue()}{status}\n"
-    return status, output.getvalue()
+        if isinstance(status, str):  # Python prints such a status, and exits with 1
+            print(status)
+            status = 1
+    return status, output.getvalue().decode()
 
 
 def run_diffpose(*arguments):
@@ -89,19 +99,12 @@ class InProcessExecutor:
 
 
 def run_papermill(notebook, *arguments):
-    """The output of a papermill command whose cells, and any jobs that they submit, run in this process."""
+    """Run a papermill command with its cells, and any jobs that they submit, in this process."""
     papermill_engines.register("in-process", InProcessEngine)
     paths = [ROOT / notebook, home() / "executed.ipynb"]
     line = [*map(str, [*paths, *arguments]), "--engine", "in-process", "--no-progress-bar", "--log-level", "ERROR"]
-    output = StringIO()
-    with (
-        patch.dict(os.environ),
-        patch("submitit.LocalExecutor", InProcessExecutor),
-        redirect_stdout(output),
-        redirect_stderr(output),
-    ):
+    with patch.dict(os.environ), patch("submitit.LocalExecutor", InProcessExecutor):
         papermill.cli.papermill(line, standalone_mode=False)
-    return output.getvalue()
 
 
 def wait_for(condition, seconds=300):

@@ -55,7 +55,10 @@ def run_notebook(arguments, launch=False, **settings):
     if given.get("dataset", "cmu" if "ablate" in arguments[0] or "figures" in arguments[0] else "") == "cmu":
         settings["dataset"] = "demo"  # which needs no download
     line = [*arguments, *(word for setting in settings.items() for word in ("-p", *setting))]
-    return run("papermill", *line) if launch else run_papermill(*line)
+    if launch:
+        run("papermill", *line)
+    else:
+        run_papermill(*line)
 
 
 def small_command(arguments):
