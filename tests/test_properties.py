@@ -14,6 +14,7 @@ from diffpose.metrics import calibration_error, score, truth_ranks
 from diffpose.model.variables import JointVariables
 from diffpose.prediction.angles import joint_angles
 from diffpose.speed.straightforward import straightforward_scores
+from diffpose.support.errors import InputError
 
 seeds = st.integers(0, 2**31)
 rotations = st.tuples(*[st.floats(-3, 3, width=32)] * 3).map(torch.tensor)
@@ -71,6 +72,17 @@ def test_energy_score_and_ece_follow_their_definitions(seed, count):
     assert calibration_error(truth_ranks(hypotheses, truth)) == pytest.approx(
         (frequency - levels).abs().mean().item(), abs=1e-5
     )
+
+
+@given(seeds, st.floats(0.28, 1.3), st.sampled_from([1000, 25.4, 10]), st.integers(0, 2))
+def test_any_body_is_scored_in_millimetres_and_refused_in_other_units(seed, size, unit_mm, example):
+    hypotheses = size * poses(seed, 3, 5, scatter=20)  # from a newborn to 2.2 m
+    truth = size * poses(seed + 1, 3, scatter=20)
+    assert score(hypotheses, truth)["mpjpe"].between(10 * size, 100 * size).all()
+    for name, wrong in [("hypotheses", hypotheses), ("truth", truth)]:
+        wrong[example] /= unit_mm
+        with pytest.raises(InputError, match=f"{name} must be in millimetres.*example {example}"):
+            score(hypotheses, truth)
 
 
 @given(seeds)
