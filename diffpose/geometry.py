@@ -6,7 +6,7 @@
 __all__ = ['constant', 'take', 'to_bones', 'from_bones', 'typical_pose', 'standing_pose', 'rotate', 'turn', 'project',
            'geometric_median', 'head_axes', 'with_face', 'sides_swapped']
 
-# %% ../nbs/api/geometry.ipynb #8053c5f0
+# %% ../nbs/api/geometry.ipynb #344a26f5
 from collections.abc import Sequence
 from functools import cache
 
@@ -14,26 +14,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .skeleton import BONE_LENGTHS_MM, PARENTS
+from .skeleton import BONE_LENGTHS_MM, JOINTS, PARENTS, indices
 
-# %% ../nbs/api/geometry.ipynb #995fb37f
+# %% ../nbs/api/geometry.ipynb #60643882
 @cache
 def constant(values: tuple, device: torch.device) -> Tensor:
-    """`values` as a tensor on `device`. It is shared: never change it in place."""
+    """`values` as a tensor on `device`, with floats as float32. It is shared: never change it in place."""
     with torch.inference_mode(False):
-        return torch.tensor(values, device=device)
+        table = torch.tensor(values, device=device)
+        return table.float() if table.is_floating_point() else table
 
 
 def take(tensor: Tensor, dim: int, index: Sequence[int]) -> Tensor:
     """The entries `index` along `dim`."""
     return tensor.index_select(dim, constant(tuple(index), tensor.device))
 
-# %% ../nbs/api/geometry.ipynb #b51dbc9b
-def _path(joint: int) -> list[int]:
-    return [joint, *_path(PARENTS[joint])] if joint else []
+# %% ../nbs/api/geometry.ipynb #1aec86f6
+def _bones_to(joint: int) -> list[int]:
+    """The bones on the path from the pelvis to `joint`."""
+    return [*_bones_to(PARENTS[joint]), joint - 1] if joint else []
 
 
-_PATHS = tuple(tuple(float(end in _path(joint)) for end in range(1, 17)) for joint in range(17))
+_PATHS = tuple(
+    tuple(float(bone in _bones_to(joint)) for bone in range(len(BONE_LENGTHS_MM))) for joint in range(len(JOINTS))
+)
 
 
 def to_bones(pose: Tensor) -> Tensor:
@@ -43,22 +47,27 @@ def to_bones(pose: Tensor) -> Tensor:
 
 def from_bones(bones: Tensor) -> Tensor:
     """Bone vectors `(..., 16, 3)` to joints `(..., 17, 3)`, with the pelvis at the origin."""
-    return (bones.mT.contiguous() @ constant(_PATHS, bones.device).to(bones).T).mT
+    paths = constant(_PATHS, bones.device).to(bones)
+    return (bones.mT.contiguous() @ paths.T).mT  # transposed, the whole batch is one matrix product
 
 
 def typical_pose(directions: Tensor) -> Tensor:
     """The pose of a typical body whose bones point along `directions`, `(..., 16, 3)`."""
-    return from_bones(normalize(directions, dim=-1) * constant(BONE_LENGTHS_MM, directions.device)[:, None])
+    lengths = constant(BONE_LENGTHS_MM, directions.device)
+    return from_bones(normalize(directions, dim=-1) * lengths[:, None])
 
 
 def standing_pose() -> Tensor:
     """Someone who stands facing the camera, for examples and tests."""
-    leg, arm = [[1, 0, 0], [0, 1, -0.05], [0, 1, 0.1]], [[1, 0.3, 0], [0.3, 1, 0], [0.1, 1, -0.5]]
-    trunk = [[0, -1, 0], [0, -1, 0], [0, -1, -0.62], [0, -1, 0.67]]
-    left_leg, left_arm, flip = torch.tensor(leg), torch.tensor(arm), torch.tensor([-1, 1, 1])
-    return typical_pose(torch.cat([left_leg * flip, left_leg, torch.tensor(trunk), left_arm, left_arm * flip]))
+    left_leg = [(1, 0, 0), (0, 1, -0.05), (0, 1, 0.1)]
+    left_arm = [(1, 0.3, 0), (0.3, 1, 0), (0.1, 1, -0.5)]
+    trunk_and_head = [(0, -1, 0), (0, -1, 0), (0, -1, -0.62), (0, -1, 0.67)]
+    right_leg = [(-x, y, z) for x, y, z in left_leg]
+    right_arm = [(-x, y, z) for x, y, z in left_arm]
+    directions = [*right_leg, *left_leg, *trunk_and_head, *left_arm, *right_arm]
+    return typical_pose(torch.tensor(directions, dtype=torch.float32))
 
-# %% ../nbs/api/geometry.ipynb #720f7981
+# %% ../nbs/api/geometry.ipynb #c6495504
 def rotate(points: Tensor, rotation: Tensor) -> Tensor:
     """Turn `points` by the rotation vector `rotation` (axis times radians). The two broadcast."""
     angle = rotation.norm(dim=-1, keepdim=True)
@@ -70,8 +79,11 @@ def rotate(points: Tensor, rotation: Tensor) -> Tensor:
 def turn(points: Tensor, axis: str, radians: Tensor) -> Tensor:
     """Turn `points` `(..., N, 3)` about "x", "y" or "z" by `radians` `(...)`. About z, x moves towards y."""
     first, second = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}[axis]
-    cos, sin, parts = radians.cos()[..., None], radians.sin()[..., None], list(points.unbind(-1))
-    parts[first], parts[second] = cos * parts[first] - sin * parts[second], sin * parts[first] + cos * parts[second]
+    cos = radians.cos()[..., None]
+    sin = radians.sin()[..., None]
+    parts = list(points.unbind(-1))
+    parts[first] = cos * points[..., first] - sin * points[..., second]
+    parts[second] = sin * points[..., first] + cos * points[..., second]
     return torch.stack(torch.broadcast_tensors(*parts), -1)
 
 
@@ -80,33 +92,47 @@ def project(points: Tensor, pelvis: Tensor) -> Tensor:
     placed = points + pelvis[..., None, :]
     return placed[..., :2] / placed[..., 2:]
 
-# %% ../nbs/api/geometry.ipynb #af7473eb
+# %% ../nbs/api/geometry.ipynb #ca47828a
+_WEISZFELD_STEPS = 8
+_EPSILON_MM2 = 1e-2  # keeps the weight finite where the median meets a hypothesis
+
+
 def geometric_median(hypotheses: Tensor) -> Tensor:
     """`(..., n, 17, 3)` to `(..., 17, 3)`."""
     points = hypotheses.movedim(-3, -1).contiguous()
     centre = points.mean(-1, keepdim=True)
-    for _ in range(8):
-        weight = (points - centre).square().sum(-2, keepdim=True).add_(1e-2).rsqrt_()
+    for _ in range(_WEISZFELD_STEPS):
+        weight = (points - centre).square().sum(-2, keepdim=True).add_(_EPSILON_MM2).rsqrt_()
         centre = (points * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)
     return centre[..., 0]
 
-# %% ../nbs/api/geometry.ipynb #5c24a07f
+# %% ../nbs/api/geometry.ipynb #07e91164
 # Left eye, right eye, left ear, right ear: millimetres (left, up, forward) from the nose.
 _FACE = ((32.0, 33.0, -18.0), (-32.0, 33.0, -18.0), (72.0, 18.0, -100.0), (-72.0, 18.0, -100.0))
+_THORAX, _NOSE, _HEAD = indices(("thorax", "nose", "head"), JOINTS)
 
 
 def head_axes(pose: Tensor) -> Tensor:
     """The head's left, up and forward unit vectors, as the rows of `(..., 3, 3)`."""
-    up = normalize(pose[..., 10, :] - pose[..., 8, :], dim=-1)
-    left = normalize(torch.linalg.cross(up, pose[..., 9, :] - pose[..., 8, :]), dim=-1)
-    return torch.stack([left, up, torch.linalg.cross(left, up)], -2)
+    up = normalize(pose[..., _HEAD, :] - pose[..., _THORAX, :], dim=-1)
+    left = normalize(torch.linalg.cross(up, pose[..., _NOSE, :] - pose[..., _THORAX, :]), dim=-1)
+    forward = torch.linalg.cross(left, up)
+    return torch.stack([left, up, forward], -2)
 
 
 def with_face(pose: Tensor) -> Tensor:
     """`(..., 17, 3)` to the 21 joints of `UNION`."""
-    return torch.cat([pose, pose[..., 9:10, :] + constant(_FACE, pose.device) @ head_axes(pose)], -2)
+    from_nose = constant(_FACE, pose.device).to(pose) @ head_axes(pose)
+    return torch.cat([pose, pose[..., _NOSE, None, :] + from_nose], -2)
 
-# %% ../nbs/api/geometry.ipynb #6a52b060
+# %% ../nbs/api/geometry.ipynb #adb914af
+_LEFT_SHOULDER, _RIGHT_SHOULDER = indices(("left_shoulder", "right_shoulder"), JOINTS)
+
+
+def _across_shoulders(pose: Tensor) -> Tensor:
+    return pose[..., _LEFT_SHOULDER, :] - pose[..., _RIGHT_SHOULDER, :]
+
+
 def sides_swapped(pose: Tensor, guess: Tensor) -> Tensor:
     """Whether the shoulders of two poses `(..., 17, 3)` point opposite ways, `(...)`."""
-    return ((pose[..., 11, :] - pose[..., 14, :]) * (guess[..., 11, :] - guess[..., 14, :])).sum(-1) < 0
+    return (_across_shoulders(pose) * _across_shoulders(guess)).sum(-1) < 0

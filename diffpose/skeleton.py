@@ -9,55 +9,58 @@ __all__ = ['JOINTS', 'LIMB_JOINTS', 'PARENTS', 'BONE_LENGTHS_MM', 'BONE_PARTS', 
 # %% ../nbs/api/skeleton.ipynb #6f8eadf5
 from collections.abc import Sequence
 
-# %% ../nbs/api/skeleton.ipynb #78fd60b5
+# %% ../nbs/api/skeleton.ipynb #c8667775
+_RIGHT_LEG = ("right_hip", "right_knee", "right_ankle")
+_LEFT_LEG = ("left_hip", "left_knee", "left_ankle")
+_LEFT_ARM = ("left_shoulder", "left_elbow", "left_wrist")
+_RIGHT_ARM = ("right_shoulder", "right_elbow", "right_wrist")
+
+JOINTS = ("pelvis", *_RIGHT_LEG, *_LEFT_LEG, "spine", "thorax", "nose", "head", *_LEFT_ARM, *_RIGHT_ARM)
+LIMB_JOINTS = [joint for joint, name in enumerate(JOINTS) if "_" in name]  # the 12 that every detector has
+
+# %% ../nbs/api/skeleton.ipynb #b48651ee
+PARENTS = (-1, 0, 1, 2, 0, 4, 5, 0, 7, 8, 9, 8, 11, 12, 8, 14, 15)
+BONE_LENGTHS_MM = (134, 450, 450, 134, 450, 450, 235, 255, 120, 115, 150, 282, 248, 150, 282, 248)
+BONE_PARTS = (0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 7, 8, 9)  # a left bone and its right twin are one part
+
+# %% ../nbs/api/skeleton.ipynb #d6bb11a1
 def _sided(*parts: str) -> tuple[str, ...]:
     return tuple(f"{side}_{part}" for part in parts for side in ("left", "right"))
 
 
-def _limb(side: str, *parts: str) -> tuple[str, ...]:
-    return tuple(f"{side}_{part}" for part in parts)
-
-
-_LEG, _ARM = ("hip", "knee", "ankle"), ("shoulder", "elbow", "wrist")
-
-JOINTS = ("pelvis", *_limb("right", *_LEG), *_limb("left", *_LEG)) + (
-    "spine",
-    "thorax",
-    "nose",
-    "head",
-    *_limb("left", *_ARM),
-    *_limb("right", *_ARM),
-)
-LIMB_JOINTS = [joint for joint, name in enumerate(JOINTS) if "_" in name]  # the 12 that every detector has
-PARENTS = (-1, 0, 1, 2, 0, 4, 5, 0, 7, 8, 9, 8, 11, 12, 8, 14, 15)
-
-# %% ../nbs/api/skeleton.ipynb #83e003fb
-BONE_LENGTHS_MM = (134, 450, 450, 134, 450, 450, 235, 255, 120, 115, 150, 282, 248, 150, 282, 248)
-BONE_PARTS = (0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 7, 8, 9)  # a left bone and its right twin are one part
-
-# %% ../nbs/api/skeleton.ipynb #bf6212ba
-MPII = tuple(JOINTS[joint] for joint in (3, 2, 1, 4, 5, 6, 0, 7, 8, 10, 16, 15, 14, 11, 12, 13))
-COCO = ("nose", *_sided("eye", "ear", *_ARM, *_LEG))
+MPII = (*_RIGHT_LEG[::-1], *_LEFT_LEG, "pelvis", "spine", "thorax", "head", *_RIGHT_ARM[::-1], *_LEFT_ARM)
+COCO = ("nose", *_sided("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"))
 UNION = JOINTS + _sided("eye", "ear")
+
 HRNETS = ("hrnet-finetuned", "hrnet-original")  # the sources of the paper's heatmaps
 SOURCES = ("simulated", "keypoints", "blazepose")  # the kinds of input that the shipped model tells apart
+
+# %% ../nbs/api/skeleton.ipynb #ccc53321
+def _unused(count: int) -> tuple[str, ...]:
+    return ("",) * count
+
+
+_OPENPOSE_UPPER_BODY = ("nose", "thorax", *_RIGHT_ARM, *_LEFT_ARM)
+_OPENPOSE_FACE = ("right_eye", "left_eye", "right_ear", "left_ear")
+_MEDIAPIPE_FACE = ("nose", "", "left_eye", "", "", "right_eye", "", "left_ear", "right_ear", "", "")
+_MEDIAPIPE_ARMS = (*_sided("shoulder", "elbow", "wrist"), *_unused(6))
+_MEDIAPIPE_LEGS = (*_sided("hip", "knee", "ankle"), *_unused(4))
+_HALPE = (*COCO, "head", "thorax", "pelvis", *_unused(6))
 
 LAYOUTS: dict[str, tuple[str, ...]] = {
     "coco17": COCO,
     "h36m17": JOINTS,
     "mpii16": MPII,
-    "body25": (
-        ("nose", "thorax", *_limb("right", *_ARM), *_limb("left", *_ARM), *JOINTS[:7])
-        + ("right_eye", "left_eye", "right_ear", "left_ear", *[""] * 6)
-    ),
-    "halpe26": (*COCO, "head", "thorax", "pelvis", *[""] * 6),
-    "mediapipe33": (
-        ("nose", "", "left_eye", "", "", "right_eye", "", *_sided("ear"), "", "")
-        + (*_sided(*_ARM), *[""] * 6, *_sided(*_LEG), *[""] * 4)
-    ),
+    "body25": (*_OPENPOSE_UPPER_BODY, "pelvis", *_RIGHT_LEG, *_LEFT_LEG, *_OPENPOSE_FACE, *_unused(6)),
+    "halpe26": _HALPE,
+    "mediapipe33": _MEDIAPIPE_FACE + _MEDIAPIPE_ARMS + _MEDIAPIPE_LEGS,
+    "openpose18": (*_OPENPOSE_UPPER_BODY, *_RIGHT_LEG, *_LEFT_LEG, *_OPENPOSE_FACE),
+    "body25b": (*COCO, "thorax", "head", *_unused(6)),
+    "wholebody133": (*COCO, *_unused(116)),
+    "halpe136": (*_HALPE, *_unused(110)),
 }
 
-# %% ../nbs/api/skeleton.ipynb #19b4e3f5
+# %% ../nbs/api/skeleton.ipynb #c4347a56
 def indices(names: Sequence[str], layout: Sequence[str]) -> list[int]:
     """Where each of `names` stands in `layout`; -1 for a joint that it lacks."""
     return [layout.index(name) if name and name in layout else -1 for name in names]
@@ -65,5 +68,6 @@ def indices(names: Sequence[str], layout: Sequence[str]) -> list[int]:
 
 def mirrored(layout: Sequence[str]) -> list[int]:
     """The permutation of `layout` that swaps left and right."""
-    other = {"left": "right", "right": "left"}
-    return indices(["_".join(other.get(word, word) for word in name.split("_")) for name in layout], layout)
+    other_side = {"left": "right", "right": "left"}
+    twins = ["_".join(other_side.get(word, word) for word in name.split("_")) for name in layout]
+    return indices(twins, layout)
