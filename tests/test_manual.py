@@ -29,7 +29,7 @@ from diffpose.training.loop import train
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NARROW = "width=32, batch_size=2, draws=2, calibrate=false"
 SMALL = {  # what makes each notebook quick
-    "train": {"steps": 2, "changes": NARROW},
+    "train": {"steps": 1, "changes": NARROW},
     "evaluate": {"frames": 2},
     "ablate": {"steps": 1, "changes": NARROW, "seeds": "42", "frames": 2, "curve_hypotheses": 2, "curve_frames": 1},
     "figures": {"steps": 1, "changes": NARROW, "frames": 2},
@@ -191,7 +191,7 @@ def test_reproducing_the_paper(home, licensed, monkeypatch):
 
 def test_the_speed_page(home):
     (arguments,) = commands("docs/speed.md", "papermill")
-    run_notebook(arguments, groups="metrics", seconds=0)
+    run_notebook(arguments, launch=True, groups="metrics", seconds=0)
     assert pd.read_csv(home / "outputs/benchmark-cpu-metrics.csv")["speed_up"].notna().sum() == 2
 
 
@@ -217,9 +217,12 @@ def test_the_architecture_page(monkeypatch):
 
 
 def test_the_studies(home):
-    for arguments in commands("docs/reproducing.md", "papermill"):
-        if not {"h36m", "3dhp", "slurm"} & set(arguments):
-            run_notebook(arguments, **{"parallel": 2} if "ablate" in arguments[0] else {})
+    lines = commands("docs/reproducing.md", "papermill")
+    first, *others, figures = (line for line in lines if not {"h36m", "3dhp", "slurm"} & set(line))
+    run_notebook(first, launch=True, parallel=2)
+    for arguments in others:
+        run_notebook(arguments, parallel=2)
+    run_notebook(figures, launch=True)
     (folder,) = home.glob("outputs/figures/study-demo-*")
     assert pd.read_csv(folder / "components.csv")["variant"].nunique() == 10
     assert {"candidates-count", "steps-count", "diversity", "gallery"} <= {path.stem for path in folder.glob("*.png")}

@@ -13,7 +13,7 @@ from commands import ROOT, TINY, diffpose_here, run, run_diffpose, start
 
 import diffpose
 
-LAUNCHED_AT_WORK = {"train", "evaluate", "prepare"}  # in a terminal below, and by the manual's test
+LAUNCHED_AT_WORK = {"train", "evaluate", "prepare", "ablate", "figures", "benchmark"}  # below, or in test_manual.py
 
 
 def takes_parameters(notebook):
@@ -53,8 +53,7 @@ def test_papermill_trains_and_evaluates_with_no_output_path(home):
 )
 def test_every_other_notebook_runs_under_papermill(home, monkeypatch, name):
     monkeypatch.setenv("IN_TEST", "1")  # at a tiny size
-    two_jobs_at_once = ["-r", "seeds", "42, 1", "-p", "parallel", 2, "-p", "changes", "width=32"]
-    run("papermill", f"nbs/{name}.ipynb", *(two_jobs_at_once if name == "ablate" else []))
+    run("papermill", f"nbs/{name}.ipynb")
     (executed,) = home.glob(f"outputs/notebooks/{name}-*.ipynb")
     assert {cell.metadata.papermill.status for cell in nbformat.read(executed, 4).cells} == {"completed"}
 

@@ -116,14 +116,13 @@ def distribution_scores(hypotheses: Tensor, truth: Tensor) -> dict[str, Tensor]:
     median_error = (geometric_median(hypotheses) - truth).norm(dim=-1).mean(-1)
     return {"median_mpjpe": median_error, "energy": energy_score(hypotheses, truth)}
 
-# %% ../../nbs/api/metrics.ipynb #9b823119
+# %% ../../nbs/api/metrics.ipynb #bf5fb269
 MIN_SKELETON_MM = 700
-_HYPOTHESES_TO_MEASURE = 8  # per example; they all have one unit
 
 
 def _check_millimetres(name: str, poses: Tensor) -> None:
-    """Refuse an example of `poses` `(B, M, 17, 3)` that is too small for a person. A single point has no unit."""
-    skeletons = to_bones(poses[:, :_HYPOTHESES_TO_MEASURE].float()).norm(dim=-1).sum(-1).amax(1)
+    """Refuse any of `poses` `(B, 17, 3)` that is too small for a person. A single point has no unit."""
+    skeletons = to_bones(poses.float()).norm(dim=-1).sum(-1)
     too_small = (skeletons > 0) & (skeletons < MIN_SKELETON_MM)
     if too_small.any():
         example = int(too_small.nonzero()[0])
@@ -138,8 +137,8 @@ def _check_poses(hypotheses: Tensor, truth: Tensor) -> None:
     if hypotheses.shape[2:] != pose_shape or truth.shape != (len(hypotheses), *pose_shape) or not hypotheses.numel():
         shapes = f"{tuple(hypotheses.shape)} and {tuple(truth.shape)}"
         raise InputError(f"Hypotheses must have shape (B, M, 17, 3) and the truth (B, 17, 3), not {shapes}.")
-    _check_millimetres("truth", truth[:, None])
-    _check_millimetres("hypotheses", hypotheses)
+    _check_millimetres("truth", truth)
+    _check_millimetres("hypotheses", hypotheses[:, 0])  # an example's hypotheses share one unit
 
 # %% ../../nbs/api/metrics.ipynb #3dcbe3e5
 _POSES_AT_ONCE = 16_384  # so that the work stays in the processor's cache
