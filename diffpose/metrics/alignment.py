@@ -62,7 +62,7 @@ def best_rotations(covariance: Tensor) -> Tensor:
         rotations[unsolved] = _rotations_by_svd(unit[unsolved])
     return rotations.to(covariance)
 
-# %% ../../nbs/api/metrics/alignment.ipynb #9bd21d8e
+# %% ../../nbs/api/metrics/alignment.ipynb #0d0bedfb
 def aligned_residuals(hypotheses: Tensor, truth: Tensor) -> Tensor:
     """Each of `hypotheses` `(B, M, 3, 17)` after the best similarity, minus the `truth` `(B, 1, 3, 17)`."""
     source = hypotheses - hypotheses.mean(-1, keepdim=True)
@@ -72,7 +72,7 @@ def aligned_residuals(hypotheses: Tensor, truth: Tensor) -> Tensor:
     scale = (rotation * covariance).sum((1, 2)) / source.square().sum((2, 3)).flatten().clamp_min(1e-12)
     similarity = (rotation * scale[:, None, None]).view(*source.shape[:2], 3, 3)
 
-    residuals = -target
+    residuals = (-target).expand_as(source).clone(memory_format=torch.contiguous_format)
     for axis in range(3):  # quicker than a batch of 3 × 3 matrix products
-        residuals = torch.addcmul(residuals, similarity[..., axis, None], source[:, :, axis, None])
+        residuals.addcmul_(similarity[..., axis, None], source[:, :, axis, None])
     return residuals
