@@ -62,17 +62,18 @@ def best_rotations(covariance: Tensor) -> Tensor:
         rotations[unsolved] = _rotations_by_svd(unit[unsolved])
     return rotations.to(covariance)
 
-# %% ../../nbs/api/metrics/alignment.ipynb #0d0bedfb
+# %% ../../nbs/api/metrics/alignment.ipynb #f7cc7e34
 def aligned_residuals(hypotheses: Tensor, truth: Tensor) -> Tensor:
     """Each of `hypotheses` `(B, M, 3, 17)` after the best similarity, minus the `truth` `(B, 1, 3, 17)`."""
     source = hypotheses - hypotheses.mean(-1, keepdim=True)
     target = truth - truth.mean(-1, keepdim=True)
     covariance = (source.flatten(1, 2) @ target[:, 0].mT).view(-1, 3, 3).mT
     rotation = best_rotations(covariance)
-    scale = (rotation * covariance).sum((1, 2)) / source.square().sum((2, 3)).flatten().clamp_min(1e-12)
+    size = source.flatten(2).norm(dim=-1).flatten()
+    scale = (rotation * covariance).sum((1, 2)) / size.square().clamp_min(1e-12)
     similarity = (rotation * scale[:, None, None]).view(*source.shape[:2], 3, 3)
 
-    residuals = (-target).expand_as(source).clone(memory_format=torch.contiguous_format)
-    for axis in range(3):  # quicker than a batch of 3 × 3 matrix products
+    residuals = torch.addcmul(-target, similarity[..., 0, None], source[:, :, 0, None])
+    for axis in (1, 2):  # column by column, which is quicker than a batch of 3 × 3 matrix products
         residuals.addcmul_(similarity[..., axis, None], source[:, :, axis, None])
     return residuals
