@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from commands import ROOT, TINY, run, run_diffpose, run_papermill
+from commands import ROOT, TINY, diffpose_here, run, run_diffpose, run_papermill
 from licensed_fixtures import write_3dhp, write_authors_file, write_h36m
 from papermill.inspection import inspect_notebook
 from PIL import Image
@@ -27,6 +27,8 @@ from diffpose.speed.straightforward import Straightforward
 from diffpose.training.loop import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_THEIR_OWN_TEST = {"README", "architecture", "formats", "licensed-data", "model-card", "photos", "reproducing"}
+WITH_THEIR_OWN_TEST |= {"results", "speed", "training"}
 NARROW = "width=32, batch_size=2, draws=2, calibrate=false"
 SMALL = {  # what makes each notebook quick
     "train": {"steps": 1, "changes": NARROW},
@@ -115,6 +117,25 @@ def licensed(home):
 def test_notebook_parameters_exist(page):
     for notebook, *settings in commands(page, "papermill"):
         assert set(settings[1::3]) <= set(inspect_notebook(str(ROOT / notebook))), settings
+
+
+def has_examples(page):
+    return any([commands(page, "diffpose"), commands(page, "papermill"), blocks(page, "python")])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.stem not in WITH_THEIR_OWN_TEST and has_examples(page)],
+    ids=lambda page: page.name,
+)
+def test_any_other_page(pictures, page):
+    """A new page is run as soon as it exists. Files that it names need stand-ins in a fixture."""
+    for arguments in commands(page, "diffpose"):
+        status, output = diffpose_here(*small_command(arguments))
+        assert status == 0, output
+    for arguments in commands(page, "papermill"):
+        run_notebook(arguments)
+    run_examples(page)
 
 
 def test_the_first_page(home, pictures):
