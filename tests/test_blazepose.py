@@ -3,6 +3,7 @@
 import json
 import math
 import subprocess
+import sys
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -16,9 +17,9 @@ from skimage import data
 
 from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop
-from diffpose.detectors.blazepose import BlazePose
+from diffpose.detectors.blazepose import BlazePose, files
 from diffpose.detectors.blazepose.files import FINDER, LANDMARKS, read_networks
-from diffpose.detectors.blazepose.finder import cut, to_image
+from diffpose.detectors.blazepose.network import cut
 from diffpose.geometry import standing_pose, turn
 from diffpose.skeleton import COCO, UNION, indices
 from diffpose.support.errors import InputError
@@ -114,7 +115,7 @@ def test_follows_a_moving_person_until_they_go(detector):
     assert detector.follow(np.full_like(first.image, 90), seen) is None
 
 
-@pytest.mark.parametrize("boxes", [[[5, 5, 5, 9]], [[0, 0, 9, np.nan]], [0, 0, 9, 9], [[0, 0, 9, 1e30]], [[0, 0, 9]]])
+@pytest.mark.parametrize("boxes", [[[5, 5, 5, 9]], [[0, 0, 9, np.nan]], [[[0, 0, 9, 9]]], [[0, 0, 9, 1e30]], [[0, 0, 9]]])
 def test_bad_boxes(detector, boxes):
     with pytest.raises(InputError, match="x0 < x1"):
         detector.detect(data.astronaut(), np.array(boxes))
@@ -134,7 +135,9 @@ def test_a_cut_shows_the_pixels_that_its_crop_names(x, y, size, angle):
     ramps = np.dstack([*np.mgrid[:200, :250][::-1], np.full((200, 250), 255)]).astype(np.uint8)
     crop, grid = Crop(x, y, size, angle), np.stack(np.mgrid[:64, :64][::-1], -1)
     pixels = crop.to_pixels(torch.from_numpy(grid).float()).numpy()
-    assert np.allclose(to_image(grid, crop, 64), pixels, atol=0.01)
+    offsets = torch.nn.functional.pad(torch.from_numpy(grid / 64 - 0.5) * size, (0, 1))
+    assert np.allclose(crop.to_camera(offsets)[..., :2].numpy() + (x, y), pixels, atol=0.01)
+    assert np.allclose(crop.from_image(pixels, 64), grid, atol=0.01)
     inside = ((pixels > size / 32) & (pixels < np.array([249, 199]) - size / 32)).all(-1)
     for extend in (False, True):
         assert np.allclose(np.asarray(cut(ramps, crop, 64, extend))[inside][:, :2], pixels[inside], atol=1.6)
@@ -171,6 +174,29 @@ def test_a_failed_or_wrong_download_leaves_nothing(pip, tmp_path):
     with pytest.raises(InputError, match="could not be downloaded: ERROR: No matching"):
         read_networks()
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("has_uv", [True, False])
+def test_an_environment_without_pip(pip, networks, monkeypatch, has_uv):
+    def run(command, **options):
+        programs.append(str(command[0]))
+        if command[0] == "uv":
+            if not has_uv:
+                raise FileNotFoundError("uv")
+            for name, content in networks.items():
+                Path(command[command.index("--target") + 1], name).write_bytes(content)
+        elif command[:3] == (sys.executable, "-m", "pip"):
+            return subprocess.CompletedProcess(command, 1, "", "No module named pip")
+        elif "download" in command:
+            return pip(command)
+        return subprocess.CompletedProcess(command, 0, "", "")
+
+    programs = []
+    monkeypatch.delenv("UV", raising=False)
+    monkeypatch.setattr(files, "find_spec", lambda name: None)
+    monkeypatch.setattr(subprocess, "run", run)
+    assert read_networks() == networks
+    assert programs[0] == "uv" and pip.calls == (0 if has_uv else 1)
 
 
 def test_a_named_folder_is_only_read(pip, networks, tmp_path):

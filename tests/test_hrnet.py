@@ -63,9 +63,10 @@ def test_detections_come_in_the_order_of_the_boxes_and_in_image_pixels():
     ("boxes", "message"),
     [
         (None, "finds no people"),
-        ([0, 0, 9, 9], "shape"),
+        ([[0, 0, 9]], "shape"),
         ([[9, 9, 0, 0]], "is not"),
-        ([[0, 0, 1e7, 9]], "10000 pixels"),
+        ([[0, 0, 1e5, 9]], "10000 pixels"),
+        ([[0, 0, 1e7, 9]], "none beyond"),
     ],
 )
 def test_bad_boxes_are_refused(boxes, message):

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['MAX_CROP_PIXELS', 'square_around', 'cut', 'build_network', 'HRNet']
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #ea78fdc9
+# %% ../../nbs/api/detectors/hrnet.ipynb #bb9bd797
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,29 +17,31 @@ import torch
 from torch import Tensor, nn
 
 from ..candidates import CELLS
-from .base import Crop, Detection, Detector
+from .base import Crop, Detection, Detector, check_image
+from .boxes import check_boxes
 from ..skeleton import HRNETS, MPII
 from ..support.devices import pick_device
 from ..support.errors import InputError, check_choice, reading, require
 from ..support.files import locate
 from ..support.progress import say
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #35f49974
+# %% ../../nbs/api/detectors/hrnet.ipynb #66a592b5
 MAX_CROP_PIXELS = 10_000  # a crop's side
+_CROP_PER_BOX = 1.2
 
 
 def square_around(box: np.ndarray) -> np.ndarray:
     """The paper's crop around a tight `box`. Both are `[x0, y0, x1, y1]` in pixels."""
-    centre, extent = np.round((box[:2] + box[2:]) / 2), box[2:] - box[:2]
-    side = np.round(1.2 * extent.max())
-    if not (np.isfinite(box).all() and extent.min() >= 0 and 2 <= side <= MAX_CROP_PIXELS):
-        raise InputError(
-            f"The box {box.tolist()} is not [x0, y0, x1, y1] with a crop of 2 to {MAX_CROP_PIXELS} pixels."
-        )
+    centre = np.round((box[:2] + box[2:]) / 2)
+    side = np.round(_CROP_PER_BOX * (box[2:] - box[:2]).max())
+    if not 2 <= side <= MAX_CROP_PIXELS:
+        raise InputError(f"The box {box.tolist()} does not give a crop of 2 to {MAX_CROP_PIXELS} pixels.")
     return np.round(np.concatenate([centre - side / 2, centre + side / 2])).astype(int)
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #d6a25d53
-_MEAN, _DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+# %% ../../nbs/api/detectors/hrnet.ipynb #d986b729
+_SIDE = 255
+_IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
+_IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
 
 def cut(image: np.ndarray, square: np.ndarray) -> Tensor:
@@ -48,8 +50,9 @@ def cut(image: np.ndarray, square: np.ndarray) -> Tensor:
     inside = image[max(y0, 0) : max(y1, 0), max(x0, 0) : max(x1, 0)]
     pixels = np.zeros((y1 - y0, x1 - x0, 3), np.uint8)
     pixels[max(-y0, 0) :, max(-x0, 0) :][: inside.shape[0], : inside.shape[1]] = inside
-    resized = nn.functional.interpolate(torch.from_numpy(pixels).permute(2, 0, 1)[None].float(), 255, mode="bilinear")
-    return (resized[0] / 255 - _MEAN) / _DEVIATION
+    channels_first = torch.from_numpy(pixels).permute(2, 0, 1).float()
+    (resized,) = nn.functional.interpolate(channels_first[None], _SIDE, mode="bilinear")
+    return (resized / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
 
 # %% ../../nbs/api/detectors/hrnet.ipynb #15fbf5f0
 def build_network() -> nn.Module:
@@ -78,19 +81,22 @@ def _read_weights(path: Path) -> tuple[nn.Module, str]:
         network.load_state_dict(state)
     return network, "hrnet-finetuned" if "net" in saved else "hrnet-original"
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #132f91bf
+# %% ../../nbs/api/detectors/hrnet.ipynb #c5799123
 class HRNet(Detector):
     """HRNet-W32 with one of the released weight files. Its name is "hrnet-finetuned" or "hrnet-original"."""
 
     joints = MPII
+    needs_boxes = True
 
     def __init__(
         self,
-        weights_path: str | Path,
+        weights_path: str | Path | None,
         kind: str | None = None,  # one of HRNETS; by default, what the file's layout says
         device: str | torch.device = "auto",  # by default the GPU, if there is one
         batch_size: int = 32,  # crops per call of the network
     ) -> None:
+        if weights_path is None:
+            raise InputError("HRNet needs its weights, which are not fetched: name fine_HRNet.pt or the original file.")
         if kind is not None:
             check_choice("detector", kind, HRNETS)
         if not isinstance(batch_size, int) or batch_size < 1:
@@ -99,7 +105,8 @@ class HRNet(Detector):
         network, layout = _read_weights(path)
         if kind not in (None, layout):
             say(f"Warning: {path} is laid out like the {layout} weights, but is recorded as {kind}, as you asked.")
-        self.name, self.batch_size = kind or layout, batch_size
+        self.name = kind or layout
+        self.batch_size = batch_size
         self.device = pick_device(device)
         self.network = network.eval().to(self.device)
         with path.open("rb") as file:
@@ -125,18 +132,17 @@ class HRNet(Detector):
         """One detection per tight box `[x0, y0, x1, y1]` in an RGB uint8 `image`."""
         if boxes is None:
             raise InputError("HRNet finds no people: give it a box [x0, y0, x1, y1] around each.")
-        boxes = np.asarray(boxes, float)
-        if boxes.size and boxes.shape[1:] != (4,):
-            raise InputError(f"Boxes must have the shape (people, 4), not {boxes.shape}.")
-        if image.dtype != np.uint8 or image.shape[2:] != (3,):
-            raise InputError(f"The image must be uint8 (height, width, 3), not {image.dtype} {image.shape}.")
-        stacks = (stack for batch in self.batches([image] * len(boxes), boxes) for stack in batch)
-        return [_detection(stack, square_around(box)) for stack, box in zip(stacks, boxes)]
+        check_image(image)
+        boxes = check_boxes(boxes)
+        per_person = chain.from_iterable(self.batches([image] * len(boxes), boxes))
+        return [_detection(heatmaps, square_around(box)) for heatmaps, box in zip(per_person, boxes)]
 
 
 def _detection(heatmaps: Tensor, square: np.ndarray) -> Detection:
+    """Each keypoint is its heatmap's peak."""
     x0, y0, x1, y1 = square.tolist()
-    crop = Crop((x0 + x1) / 2, (y0 + y1) / 2, (x1 - x0 + y1 - y0) / 2)
-    scores, cells = heatmaps.flatten(1).max(1)
-    keypoints = crop.to_pixels(torch.stack([cells % CELLS, cells // CELLS], -1))
-    return Detection(heatmaps, crop, keypoints, scores.clamp(0, 1))
+    mean_side = (x1 - x0 + y1 - y0) / 2
+    crop = Crop((x0 + x1) / 2, (y0 + y1) / 2, mean_side)
+    scores, peaks = heatmaps.flatten(1).max(1)
+    cells = torch.stack([peaks % CELLS, peaks // CELLS], -1)
+    return Detection(heatmaps, crop, crop.to_pixels(cells), scores.clamp(0, 1))
