@@ -87,10 +87,10 @@ def test_a_version_1_store_and_an_authors_file_give_their_rows(path):
 def test_examples_pair_up_and_cover_the_training_rows_only(path, device):
     data = open_licensed("h36m", path)
     batch = draw(data, count=300, device=device, candidates=8)
-    assert batch.evidence.xy.shape == (300, 16, 8, 2) and batch.pose.device.type == device
-    assert torch.equal(batch.evidence.xy[:, 0, 0], batch.pose[:, 1, :2])
+    assert batch.observation.xy.shape == (300, 16, 8, 2) and batch.pose.device.type == device
+    assert torch.equal(batch.observation.xy[:, 0, 0], batch.pose[:, 1, :2])
     assert set(map(tuple, batch.pose[:, 1, :2].tolist())) == {(f, s) for s in SUBJECTS["train"] for f in (3, 7, 11)}
-    assert draw(data, device=device, candidates=0).evidence.shape == (70, 16, 64, 64)
+    assert draw(data, device=device, candidates=0).observation.heatmaps.shape == (70, 16, 64, 64)
 
 
 def test_examples_depend_on_the_generator_alone_in_any_thread(path):
@@ -98,7 +98,7 @@ def test_examples_depend_on_the_generator_alone_in_any_thread(path):
     with ThreadPoolExecutor(4) as threads:
         first, other, *again = threads.map(partial(draw, data), [0, 1, 0, 0])
     assert not torch.equal(first.pose, other.pose)
-    assert all(torch.equal(first.pose, b.pose) and torch.equal(first.evidence.xy, b.evidence.xy) for b in again)
+    assert all(torch.equal(first.pose, b.pose) and torch.equal(first.observation.xy, b.observation.xy) for b in again)
 
 
 def test_a_large_request_holds_few_heatmaps_at_once(store):

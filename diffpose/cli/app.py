@@ -38,7 +38,7 @@ _Path = Annotated[str, Option("--data", help="The data set's folder, zip, store 
 _Detector = Annotated[str, Option(help="What made the heatmaps in one of the authors' HDF5 files.")]
 _Device = Annotated[str, Option(help="auto, cpu, cuda, …")]
 
-# %% ../../nbs/api/cli/app.ipynb #090f73bf
+# %% ../../nbs/api/cli/app.ipynb #96d73163
 @app.command()
 def train(
     preset: Annotated[str, Option(help="fast, fast-hour, paper, study, shipped or shipped-tuned.")] = "fast",
@@ -57,15 +57,14 @@ def train(
     """Train a model, or resume its training. Prints the run folder."""
     from diffpose.config import configure
     from diffpose.data.catalogue import Data
-    from diffpose.plots.reports import report_training
-    from diffpose.training.loop import train
+    from diffpose.training.loop import report_training, train
 
     config = configure(preset, changes, seed=seed, steps=steps, start=start)
     run = train(config, Data(dataset, data, detector, validation), device)
     report_training(run)
     print(run.folder)
 
-# %% ../../nbs/api/cli/app.ipynb #041e66ce
+# %% ../../nbs/api/cli/app.ipynb #1dcc4954
 @app.command()
 def evaluate(
     run: Annotated[
@@ -86,7 +85,7 @@ def evaluate(
     """Score a model, and write its tables and figures."""
     from diffpose.data.catalogue import Data
     from diffpose.evaluation import Scoring, evaluate
-    from diffpose.plots.reports import report_evaluation
+    from diffpose.evaluation.reports import report_evaluation
 
     scoring = Scoring(split, hypotheses, frames, seed, precision)
     report_evaluation(evaluate(run, Data(dataset, data, detector, False, frame_list), scoring, device, trained_with))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['BEND_RADIANS', 'keypoint_examples', 'as_batch', 'vary_rendered', 'bend_rendered', 'Mixture']
 
-# %% ../../nbs/api/data/mixture.ipynb #08b274a3
+# %% ../../nbs/api/data/mixture.ipynb #d7dd28b1
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,13 +24,14 @@ from .synthetic.scenes import Scene, loosen
 from .synthetic.simulated import CMU_NOTE, Simulated
 from .synthetic.wide import benchmark_source, wide_library, wide_scene
 from ..geometry import constant, from_bones, sides_swapped, take, to_bones, turn, with_face
+from ..observation import Observation, concatenate
 from ..skeleton import COCO, JOINTS, LIMB_JOINTS, MPII, SOURCES, UNION, mirrored
 from ..support.errors import InputError
 
-# %% ../../nbs/api/data/mixture.ipynb #da58b9d6
+# %% ../../nbs/api/data/mixture.ipynb #49c6019a
 def _tagged(source: str, candidates: Candidates, pose: Tensor, guess: Tensor | None = None) -> Batch:
     tag = torch.full_like(pose[:, 0, 0], SOURCES.index(source), dtype=torch.long)
-    return Batch(candidates, pose, tag, torch.zeros_like(pose) if guess is None else guess)
+    return Batch(Observation(candidates, source=tag, guess=torch.zeros_like(pose) if guess is None else guess), pose)
 
 
 def keypoint_examples(scene: Scene, random: Random) -> Batch:
@@ -42,12 +44,14 @@ def as_batch(seen: Rendered) -> Batch:
     candidates = Candidates(*(for_joints(part, COCO, UNION) for part in seen.candidates))
     return _tagged("blazepose", candidates, seen.pose, seen.guess)
 
-# %% ../../nbs/api/data/mixture.ipynb #cd8b2f08
+# %% ../../nbs/api/data/mixture.ipynb #cc8b41a7
 def vary_rendered(rendered: Batch, random: Random, count: int) -> Batch:
     """Random ones of the `rendered` examples, with `count` candidates."""
-    assert isinstance(rendered.evidence, Candidates) and rendered.guess is not None
+
     rows = random.below(len(rendered.pose))
-    (xy, value), pose, guess = (part[rows] for part in rendered.evidence), rendered.pose[rows], rendered.guess[rows]
+    seen = rendered.observation[rows]
+    assert seen.guess is not None
+    xy, value, pose, guess = seen.xy, seen.value, rendered.pose[rows], seen.guess
     again = pad(1 + random.below(value.shape[-1] - 1, len(UNION), count - 1), (1, 0))  # the peak stays first
     points, value = pad(xy.take_along_dim(again[..., None], 2) - CELLS / 2, (0, 1)), value.gather(2, again)
 
@@ -60,14 +64,15 @@ def vary_rendered(rendered: Batch, random: Random, count: int) -> Batch:
     guess = guess + 10 * random.normal(17, 3)
     return _tagged("blazepose", Candidates(xy + CELLS / 2 + random.normal(1, 1, 2), value), pose, guess)
 
-# %% ../../nbs/api/data/mixture.ipynb #fbf2547f
+# %% ../../nbs/api/data/mixture.ipynb #0cc555bc
 BEND_RADIANS = 0.15
 
 
 def bend_rendered(batch: Batch, random: Random) -> Batch:
     """`batch`, with every joint turned a little."""
-    assert isinstance(batch.evidence, Candidates) and batch.guess is not None
-    (xy, value), pose, guess = batch.evidence, batch.pose, batch.guess
+    seen, pose = batch
+    assert seen.guess is not None
+    xy, value, guess = seen.xy, seen.value, seen.guess
     bent = from_bones(loosen(to_bones(pose), random, BEND_RADIANS)) * (0.03 * random.normal(1, 1)).exp()
     moved = with_face(bent) - with_face(pose)
     swapped = sides_swapped(pose, guess)[:, None, None]
@@ -76,19 +81,19 @@ def bend_rendered(batch: Batch, random: Random) -> Batch:
     in_cells, in_mm = (take(points, 1, LIMB_JOINTS).var(1).sum(-1) for points in (xy[:, :, 0], pose[..., :2]))
     xy = xy + ((in_cells / in_mm).sqrt()[:, None, None] * moved[..., :2])[:, :, None]
     guess = guess + moved[:, :17] * pad(random.uniform(0.2, 0.9, 1, 1), (2, 0), value=1)
-    return batch._replace(evidence=Candidates(xy, value), pose=bent, guess=guess * random.chance(0.85, 1, 1))
+    return Batch(replace(seen, candidates=Candidates(xy, value), guess=guess * random.chance(0.85, 1, 1)), bent)
 
-# %% ../../nbs/api/data/mixture.ipynb #a9fec6b1
+# %% ../../nbs/api/data/mixture.ipynb #1521f590
 _IN_MPII, _IN_COCO = (tuple(joint in layout for joint in UNION) for layout in (MPII, COCO))
 
 
 def _heatmap_examples(scene: Scene, random: Random, count: int, rendered: Batch) -> Batch:
-    assert rendered.guess is not None
+    assert rendered.observation.guess is not None
     xy, value = blob_candidates(simulate_blobs(scene, random, UNION), random, count, peak=True)
     lot, rows, device = random.uniform(0, 1, 1), random.below(len(rendered.pose)), xy.device
     known = torch.where(lot < 0.55, constant(_IN_MPII, device), ~missing_joints(xy[:, :, 0], random))
     known = torch.where(lot > 0.75, constant(_IN_COCO, device), known)
-    guess = (scene.pose + rendered.guess[rows] - rendered.pose[rows]) * (lot > 0.75)[..., None]
+    guess = (scene.pose + rendered.observation.guess[rows] - rendered.pose[rows]) * (lot > 0.75)[..., None]
     return _tagged("simulated", Candidates(xy, value * known[..., None]), scene.pose, guess)
 
 
@@ -96,6 +101,7 @@ class Mixture(Dataset):
     """The three sources, shuffled together. It is validated and tested as `cmu` is."""
 
     name, detector, joints, on_disk = "wide", "simulated", UNION, False
+    settings = ("variety", "rendered_share")
     note = f"{CMU_NOTE} Also synthetic postures, simulated keypoints, and BlazePose on rendered mannequins."
 
     def __init__(self, folder: Path, variety: float, rendered_share: float) -> None:
@@ -119,9 +125,8 @@ class Mixture(Dataset):
             keypoint_examples(scenes[1], for_points),
         ]
         order = torch.randperm(count, generator=generator, device=generator.device)
-        columns = zip(*([*_repeated(part, request.candidates), *part[1:]] for part in parts))
-        xy, value, *rest = (torch.cat(column)[order] for column in columns)
-        return Batch(Candidates(xy, value), *rest)
+        seen = concatenate([_repeated(part.observation, request.candidates) for part in parts])
+        return Batch(seen[order], torch.cat([part.pose for part in parts])[order])
 
     def split(self, name: str) -> Split:
         return self.benchmark.split(name)
@@ -135,6 +140,5 @@ class Mixture(Dataset):
         }
 
 
-def _repeated(batch: Batch, count: int) -> Candidates:
-    xy, value = batch.evidence
-    return Candidates(xy.expand(-1, -1, count, -1), value.expand(-1, -1, count))
+def _repeated(seen: Observation, count: int) -> Observation:
+    return replace(seen, candidates=Candidates(seen.xy.expand(-1, -1, count, -1), seen.value.expand(-1, -1, count)))

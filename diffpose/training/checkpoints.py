@@ -5,22 +5,21 @@
 # %% auto #0
 __all__ = ['AUTHORS_NAMES', 'authors_name', 'load']
 
-# %% ../../nbs/api/training/checkpoints.ipynb #5cf2d7e0
+# %% ../../nbs/api/training/checkpoints.ipynb #9b3694af
 import re
 from pathlib import Path
-from pickle import UnpicklingError
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
 from ..config import PRESETS, Config
 from ..model.model import DiffPose
 from ..support.devices import pick_device
 from ..support.errors import InputError, reading
-from .runs import find_run, weights_of
+from ..support.weights import load_tensors
+from .runs import Run, current_names, weights_of
 
-# %% ../../nbs/api/training/checkpoints.ipynb #0dde1926
+# %% ../../nbs/api/training/checkpoints.ipynb #7462f43a
 AUTHORS_NAMES = {  # ours: theirs
     "embedding.projection.": "condition_emb.pos_proj.",
     "embedding.joint_vectors": "condition_emb.joint_embedding.weight",
@@ -30,11 +29,11 @@ AUTHORS_NAMES = {  # ours: theirs
     "merge.": "self_attn.out_proj.",
     "expand.": "linear1.",
     "shrink.": "linear2.",
-    "denoiser.entry.from_state.": "denoise_fn.upscale.",
-    "denoiser.entry.from_condition.": "denoise_fn.upscale.",
-    "denoiser.entry.block.": "denoise_fn.res_pose1.",
-    "denoiser.blocks.0.": "denoise_fn.res_pose2.",
-    "denoiser.output.": "denoise_fn.pose.",
+    "head.denoiser.entry.from_state.": "denoise_fn.upscale.",
+    "head.denoiser.entry.from_condition.": "denoise_fn.upscale.",
+    "head.denoiser.entry.block.": "denoise_fn.res_pose1.",
+    "head.denoiser.blocks.0.": "denoise_fn.res_pose2.",
+    "head.denoiser.output.": "denoise_fn.pose.",
     "first.": "l1.",
     "second.": "l2.",
 }
@@ -44,40 +43,44 @@ def authors_name(name: str) -> str:
     """What the authors' checkpoints call one of our weights."""
     return re.sub("|".join(map(re.escape, AUTHORS_NAMES)), lambda match: AUTHORS_NAMES[match[0]], name)
 
+# %% ../../nbs/api/training/checkpoints.ipynb #4806294e
+def _untrained(config: Config, detector: str) -> DiffPose:
+    with torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
+        return DiffPose(config, detector)
+
 
 def _from_authors(path: Path, detector: str) -> DiffPose:
     with reading(path, "a checkpoint of the paper's model"):
-        try:
-            theirs = torch.load(path, map_location="cpu", weights_only=True)["model"]
-        except UnpicklingError:
-            raise ValueError("it is no file of plain tensors, and opening it could run code") from None
-        model = _blank(PRESETS["paper"].change(sampling_steps=len(theirs["betas"])), detector)
-        weights: dict[str, Tensor] = {name: theirs[authors_name(name)] for name, _ in model.named_parameters()}
-        state, condition = theirs["denoise_fn.upscale.weight"].split([49, 2048], dim=1)
-        weights |= {"denoiser.entry.from_state.weight": state, "denoiser.entry.from_condition.weight": condition}
+        theirs = load_tensors(path)["model"]
+        model = _untrained(PRESETS["paper"].change(sampling_steps=len(theirs["betas"])), detector)
+        weights = {name: theirs[authors_name(name)] for name, _ in model.named_parameters()}
+        input_layer = theirs["denoise_fn.upscale.weight"]
+        weights["head.denoiser.entry.from_state.weight"] = input_layer[:, : -model.embedding.size]
+        weights["head.denoiser.entry.from_condition.weight"] = input_layer[:, -model.embedding.size :]
         model.load_state_dict(weights | {"temperature": model.temperature})
         return model
 
 
-def _blank(config: Config, detector: str) -> DiffPose:
-    with torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
-        return DiffPose(config, detector)
+def _from_run(path: Path) -> DiffPose:
+    run = Run(path.parent)
+    if not (run.folder / "config.json").exists():
+        raise InputError(f"{path}: these weights need their run's config.json beside them.")
+    with reading(path, "this run's weights"):
+        model = _untrained(run.config, run.record["data"]["detector"])
+        model.load_state_dict(current_names(load_file(path)))
+        model.trained_on = run.trained_on()
+        return model
 
-# %% ../../nbs/api/training/checkpoints.ipynb #940db428
+# %% ../../nbs/api/training/checkpoints.ipynb #74c5c570
+@torch.inference_mode(False)
 def load(
-    path: str | Path | None = None,  # a run folder or an authors' .pt file; by default the shipped model
+    path: str | Path | None = None,  # a run folder, a .safetensors file in one, or an authors' .pt file
     device: str | torch.device = "auto",
     detector: str = "hrnet-finetuned",  # what an authors' file was trained on, which it does not record
 ) -> DiffPose:
-    """A trained model, ready to sample."""
+    """A trained model, ready to sample; by default the shipped one."""
     path = weights_of(path or "shipped")
-    if path.suffix != ".safetensors":
-        model = _from_authors(path, detector)
-    else:
-        run = find_run(path.parent)
-        with reading(run.weights, "this run's weights"):
-            model = _blank(run.config, run.record["data"]["detector"])
-            model.load_state_dict(load_file(run.weights))
+    model = _from_run(path) if path.suffix == ".safetensors" else _from_authors(path, detector)
     if not all(weight.sum().isfinite() for weight in model.parameters()):
         raise InputError(f"{path}: its weights hold NaN or infinity.")
     return model.to(pick_device(device)).eval()

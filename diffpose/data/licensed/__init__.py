@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TITLES', 'store_path', 'Licensed', 'open_licensed']
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #7c0c5458
+# %% ../../../nbs/api/data/licensed/opening.ipynb #22d468fd
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -18,7 +18,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ...candidates import Candidates
 from ..dataset import Batch, Dataset, Protocol, Request, Split
 from .authors import AuthorsFile
 from .h36m import FRAME_LIST, STRIDE, VALIDATION_SUBJECTS, h36m_protocols
@@ -86,7 +85,7 @@ def _stream(table: Table, rows: np.ndarray, device: torch.device) -> Iterator[tu
                     for few, their_poses in zip(heatmaps.split(_CPU_ROWS), poses.split(_CPU_ROWS)):
                         yield few.to(device).float(), their_poses.to(device)
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #fc5c8e30
+# %% ../../../nbs/api/data/licensed/opening.ipynb #6329bb14
 def _fingerprint(source: Store | AuthorsFile, validation: bool) -> str:
     digest = hashlib.sha256(f"{source.identity} {validation}".encode())
     for table in source.tables.values():
@@ -119,16 +118,19 @@ class Licensed(Dataset):
             raise InputError(f"{TITLES[self.name]} has no training examples here. {advice}.")
         chosen = torch.randint(len(self._training_rows), (count,), generator=generator, device=generator.device)
         pieces = _stream(self._tables["train"], self._training_rows[chosen.cpu().numpy()], generator.device)
-        columns: list[Tensor] = []
+        batch = None
         done = 0
         for heatmaps, poses in pieces:  # written in place, so that memory holds the result only once
-            evidence = request.from_heatmaps(heatmaps, generator)
-            parts = [poses, *(evidence if isinstance(evidence, Candidates) else [evidence])]
-            columns = columns or [part.new_empty(count, *part.shape[1:]) for part in parts]
-            for column, part in zip(columns, parts):
-                column[done : done + len(part)] = part
+            seen = request.from_heatmaps(heatmaps, generator)
+            if batch is None:
+                batch = Batch(
+                    seen.map(lambda part: part.new_empty(count, *part.shape[1:])), poses.new_empty(count, 17, 3)
+                )
+            for whole, part in zip([*batch.observation.tensors(), batch.pose], [*seen.tensors(), poses]):
+                whole[done : done + len(part)] = part
             done += len(poses)
-        return Batch(Candidates(*columns[1:]) if request.candidates else columns[1], columns[0])
+        assert batch is not None
+        return batch
 
     def split(self, name: str) -> Split | None:
         check_choice("split", name, ("val", "test"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'AMBIGUOUS_CELLS', 'CMU_NOTE', 'SimulatedSplit', 'Simulated']
 
-# %% ../../../nbs/api/data/synthetic/simulated.ipynb #476e412b
+# %% ../../../nbs/api/data/synthetic/simulated.ipynb #fec0b8b0
 import hashlib
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from ..mocap.motion import Motion
 from .heatmaps import Blobs, blob_candidates, map_deviation, paint, simulate_blobs
 from .random import fixed_random, fresh_random
 from .scenes import Stage, stage_scene, varied_poses
+from ...observation import Observation
 from ...skeleton import MPII
 
 # %% ../../../nbs/api/data/synthetic/simulated.ipynb #d4c0638b
@@ -58,11 +59,13 @@ class SimulatedSplit(Split):
     def protocols(self) -> list[Protocol]:
         return [*super().protocols(), Protocol("ambiguous", self.ambiguous)]
 
-# %% ../../../nbs/api/data/synthetic/simulated.ipynb #1e85b509
+# %% ../../../nbs/api/data/synthetic/simulated.ipynb #415b43b8
 class Simulated(Dataset):
     """Poses seen through simulated cameras and a simulated detector."""
 
-    detector, on_disk = "simulated", False
+    detector = "simulated"
+    on_disk = False
+    settings = ("variety",)
 
     def __init__(
         self, name: str, motion: dict[str, Motion], note: str, variety: float = 1, joints: tuple[str, ...] = MPII
@@ -81,10 +84,9 @@ class Simulated(Dataset):
         self.library, random = self.library.to(generator.device), fresh_random(count, generator)
         scene = stage_scene(varied_poses(self.library, random, self.variety), random, Stage())
         blobs = simulate_blobs(scene, random, self.joints)
-        evidence = (
-            blob_candidates(blobs, random, request.candidates, request.peak) if request.candidates else paint(blobs)
-        )
-        return Batch(evidence, scene.pose)
+        if not request.candidates:
+            return Batch(Observation(heatmaps=paint(blobs)), scene.pose)
+        return Batch(Observation(blob_candidates(blobs, random, request.candidates, request.peak)), scene.pose)
 
     def split(self, name: str) -> SimulatedSplit:
         return self.splits[name]
