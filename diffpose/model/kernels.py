@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .layers import ACTIVATIONS, Dense
 
-# %% ../../nbs/api/model/kernels.ipynb #b066aff6
+# %% ../../nbs/api/model/kernels.ipynb #d4ee0278
 _USUAL_ROWS = 256  # oneDNN lays its weights out for a batch size
 _LEAKY_SLOPE = 0.01
 
@@ -22,7 +22,7 @@ _LEAKY_SLOPE = 0.01
 @cache
 def cpu_has(feature: str) -> bool:
     """Whether the processor has, say, "avx512_bf16". A torch that cannot tell gets the kernels of plain AVX2."""
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get(feature))
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
 
 
 class OneDnnDense(nn.Module):

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['EMBEDDINGS', 'HEADS', 'MAX_HYPOTHESES', 'Sampler', 'check_request', 'DiffPose']
 
-# %% ../../nbs/api/model/model.ipynb #c18d33a2
+# %% ../../nbs/api/model/model.ipynb #8ce8e784
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -89,7 +89,7 @@ def _build_sampler(embedding: nn.Module, head: Head, precision: str, steps: int)
 
     return Graphed(sampler) if head.replayable else sampler
 
-# %% ../../nbs/api/model/model.ipynb #b4903806
+# %% ../../nbs/api/model/model.ipynb #ae8dc232
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 
@@ -142,7 +142,7 @@ class DiffPose(nn.Module):
                 drawn = self.with_candidates(replace(seen, to_camera=None), piece.shape[1], generator)
                 shape = (vectors, *piece.shape[:2], size)
                 noise = torch.randn(shape, dtype=torch.float32, generator=generator, device=self.device)
-                noise *= self.temperature[seen.source, None, None]
+                noise *= self.temperature[cast(Tensor, seen.source), None, None]
                 if z0:
                     noise[1:] = 0
                 found = sampler(drawn, noise)
@@ -194,7 +194,7 @@ class DiffPose(nn.Module):
         return replace(observation, source=source, guess=guess)
 
     def with_candidates(self, observation: Observation, n: int, generator: torch.Generator) -> Observation:
-        """What the embedding sees, for `n` hypotheses: a row per person or, if each has its own draw, per hypothesis."""
+        """What the embedding sees, for `n` hypotheses each: a row per person, or per hypothesis if it asks."""
         if observation.heatmaps is None:
             return observation
         network = self.config.network

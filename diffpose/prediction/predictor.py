@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_BOX_PIXELS', 'default_detector', 'WithFinder', 'torch_threads', 'Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #b5c400de
+# %% ../../nbs/api/prediction/predictor.ipynb #45671757
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,9 +20,12 @@ from numpy.typing import ArrayLike
 
 from ..candidates import for_joints
 from ..detectors.base import Detection, Detector
+from ..geometry import rotate
 from ..io.keypoints.reading import read_keypoints
 from ..model.model import DiffPose, check_request
-from .lifting import draw_people, lift, shipped_model
+from ..observation import Observation
+from .drawing import draw_people
+from .lifting import lift, shipped_model
 from .person import Frame, Person
 from .smoothing import SMOOTHING_SECONDS, smooth_poses
 from .tracking import Tracker
@@ -88,7 +91,7 @@ def _holding(image: np.ndarray, boxes: np.ndarray | None) -> np.ndarray:
             )
     return image
 
-# %% ../../nbs/api/prediction/predictor.ipynb #db603f9a
+# %% ../../nbs/api/prediction/predictor.ipynb #7165ada2
 @dataclass
 class Predictor:
     """How to turn pictures and keypoint files into people."""
@@ -137,9 +140,9 @@ class Predictor:
         points[:, [name not in detector.joints for name in UNION]] = torch.nan
         scores = for_joints(torch.stack([each.scores for each in found]), detector.joints, UNION)
         rotations = torch.tensor([[0, 0, each.crop.angle] for each in found])
-        people = draw_people(
-            self._model, heatmaps, rotations, (points, scores), self.n, self.seed, detector.name, guess
-        )
+        to_camera = rotate(torch.eye(3), rotations.float()[:, None])
+        observation = Observation(heatmaps=heatmaps, source=detector.name, guess=guess, to_camera=to_camera)
+        people = draw_people(self._model, observation, points, scores, self.n, self.seed)
         return [replace(person, identity=who) for person, who in zip(people, seen)]
 
     def photo(self, image: np.ndarray, name: str = "") -> Frame:

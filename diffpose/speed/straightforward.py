@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Straightforward', 'straightforward_scores']
 
-# %% ../../nbs/api/speed/straightforward.ipynb #289688c6
+# %% ../../nbs/api/speed/straightforward.ipynb #c4319efa
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, mse_loss
 
-from ..config import Process
-from ..model.heads.ddpm import DDPM
+from ..model.heads.ddpm import CLIP, DDPM
+from ..model.heads.schedule import CosineSchedule
 from ..model.model import DiffPose
 from ..model.variables import JointVariables
 from ..training.checkpoints import authors_name
 
-# %% ../../nbs/api/speed/straightforward.ipynb #916eb431
+# %% ../../nbs/api/speed/straightforward.ipynb #32a40acb
 class Straightforward(nn.Module):
     """The paper's model, with the weights of a `paper` model."""
 
@@ -29,10 +29,12 @@ class Straightforward(nn.Module):
         self.condition_emb = nn.ModuleDict(embedding)
         self.denoise_fn = nn.ModuleDict({"upscale": nn.Linear(2097, 1024), **blocks, "pose": nn.Linear(1024, 48)})
 
-        weights, entry = {authors_name(name): w.data for name, w in model.named_parameters()}, model.denoiser.entry
+        assert isinstance(model.head, DDPM)
+        weights = {authors_name(name): weight.data for name, weight in model.named_parameters()}
+        entry = model.head.denoiser.entry
         weights["denoise_fn.upscale.weight"] = torch.cat([entry.from_state.weight, entry.from_condition.weight], 1)
         self.load_state_dict(weights)
-        self.ddpm = DDPM(Process())
+        self.schedule = CosineSchedule(25)
         self.to(model.device)
 
     def condition(self, heatmaps: Tensor, n: int) -> Tensor:
@@ -61,15 +63,19 @@ class Straightforward(nn.Module):
     def sample(self, heatmaps: Tensor, n: int = 200) -> Tensor:
         """Hypotheses `(B, n, 17, 3)`."""
         condition = self.condition(heatmaps, n)
-        noise = torch.randn(25, len(condition), 48, device=condition.device)
-        vectors = self.ddpm.sample(lambda noisy, step: self.denoise(noisy, step, condition), noise)
+        vectors = torch.randn(len(condition), 48, device=condition.device)
+        for step in reversed(range(25)):
+            noise = self.denoise(vectors, torch.tensor(step, device=condition.device), condition)
+            clean = self.schedule.remove_noise(vectors, step, noise).clamp(-CLIP, CLIP)
+            vectors = self.schedule.posterior(step, step - 1).sample(clean, vectors, torch.randn_like(vectors))
         return JointVariables().decode(vectors).unflatten(0, (-1, n))
 
     def train_step(self, optimiser: torch.optim.Optimizer, heatmaps: Tensor, pose: Tensor) -> float:
         """One step on a batch of heatmaps, and its loss."""
         clean, step = JointVariables().encode(pose), torch.randint(25, (len(pose), 1), device=pose.device)
-        (signal, level), noise = self.ddpm.table[:, step], torch.randn_like(clean)
-        loss = mse_loss(self.denoise(signal * clean + level * noise, step, self.condition(heatmaps, 1)), noise)
+        noise = torch.randn_like(clean)
+        noisy = self.schedule.add_noise(clean, step, noise)
+        loss = mse_loss(self.denoise(noisy, step, self.condition(heatmaps, 1)), noise)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_curves', 'plot_diversity', 'report_study']
 
-# %% ../../../nbs/api/evaluation/ablations/figures.ipynb #ab152d7b
+# %% ../../../nbs/api/evaluation/ablations/figures.ipynb #8b14c626
 from pathlib import Path
 
 import pandas as pd
@@ -16,8 +16,9 @@ from ...config import Config
 from ...data.catalogue import Data
 from .published import published
 from .results import gather_results, of_study, study_tables
+from ..reports import gallery
 from ...plots.poses import new_figure
-from ...plots.reports import plot_gallery, save_figures
+from ...plots.reports import save_figures
 from ...support.files import home
 from ...support.tables import write_table
 from ...training.checkpoints import load
@@ -49,7 +50,7 @@ def plot_diversity(rows: pd.DataFrame) -> Figure:
     sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
     return figure
 
-# %% ../../../nbs/api/evaluation/ablations/figures.ipynb #2a440c8c
+# %% ../../../nbs/api/evaluation/ablations/figures.ipynb #90ea7d27
 def report_study(base: Config, dataset: str, frames: int | None) -> tuple[dict[str, pd.DataFrame], dict[str, Figure]]:
     """Gather the variants of `base` that were scored on `dataset`, and save their tables and figures."""
     results = gather_results(base, dataset, frames)
@@ -73,5 +74,5 @@ def report_study(base: Config, dataset: str, frames: int | None) -> tuple[dict[s
         figures["diversity"] = plot_diversity(components)
     runs = (Run(Path(path)) for path in results.curve["run"].unique())
     if run := next((run for run in runs if run.finished and run.record["data"]["name"] == dataset), None):
-        figures["gallery"] = plot_gallery(load(run.folder), Data(**run.record["data"]["source"]).open())
+        figures["gallery"] = gallery({"": load(run.folder)}, Data(**run.record["data"]["source"]).open())
     return tables, save_figures(figures, folder, summary["note"].iloc[0])

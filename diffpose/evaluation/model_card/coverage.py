@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['best_error', 'modes_against_draws', 'coverage', 'lifting_by_kind']
 
-# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #7e057577
+# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #16d9a74a
 import numpy as np
 import pandas as pd
 import torch
@@ -20,13 +20,15 @@ from ...data.synthetic.scenes import Stage, stage_scene
 from ...data.synthetic.wide import WIDE_STAGE
 from ...metrics import calibration_error, truth_ranks
 from ...model.model import DiffPose
+from ...observation import Observation
 from ...prediction.angles import joint_angles
-from ...prediction.lifting import draw_people, lift
+from ...prediction.drawing import draw_people
+from ...prediction.lifting import lift
 from ...prediction.person import Person
 from ...skeleton import COCO, UNION, indices
 from ...support.progress import progress
 
-# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #72415d89
+# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #9d152362
 def best_error(poses: Tensor, truth: Tensor) -> float:
     """The MPJPE of the best of one example's `poses`."""
     return float((poses - truth).norm(dim=-1).mean(-1).min())
@@ -39,7 +41,7 @@ def modes_against_draws(model: DiffPose, dataset: Dataset, split_name: str = "te
     for frame in progress(spread_rows(np.arange(len(split.table)), frames), "Modes"):
         heatmaps, (truth,) = split.read(np.array([frame]))
         maps, unseen = for_joints(heatmaps, dataset.joints, model.joints), (torch.empty(1, 21, 2), torch.zeros(1, 21))
-        (person,) = draw_people(model, maps, torch.zeros(1, 3), unseen, 200, int(frame))
+        (person,) = draw_people(model, Observation(heatmaps=maps), *unseen, 200, int(frame))
         assert person.redraw
         errors = (person.redraw(2000) - truth).norm(dim=-1).mean(-1)  # several sets, for a steadier mean
         plain = {f"{count} draws": float(errors.view(-1, count).amin(1).mean()) for count in (20, 200)}

@@ -24,14 +24,14 @@ from ...prediction.person import Person
 from ...prediction.photos import predict
 from ...skeleton import COCO, JOINTS, LIMB_JOINTS, indices
 
-# %% ../../../nbs/api/evaluation/model_card/pictures.ipynb #ad0f8105
+# %% ../../../nbs/api/evaluation/model_card/pictures.ipynb #0208e6c5
 _FLOOR = [KINDS.index(name) for name in ("on the floor", "kneeling", "lying", "all fours")]
 
 
 def against_mediapipe(model: DiffPose, seen: Rendered) -> pd.DataFrame:
     """Mean errors on the limb joints in millimetres, and the coverage of `spread` in percent."""
-    candidates, truth, _, guess = as_batch(seen)
-    hypotheses = model.sample(candidates, source="blazepose", guess=guess)
+    observation, truth = as_batch(seen)
+    hypotheses = model.sample(observation, source="blazepose")
     people = [Person(cloud, torch.empty(21, 2), torch.zeros(21)) for cloud in hypotheses]
 
     def error(poses: Tensor) -> Tensor:
