@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from diffpose.prediction.photos import predict as predict
     from diffpose.training.checkpoints import load as load
 
-# %% ../nbs/api/public.ipynb #64049672
+# %% ../nbs/api/public.ipynb #fa12d786
 _HOMES = {
-    "load": "checkpoints",
+    "load": "training.checkpoints",
     "lift": "prediction.lifting",
     "predict": "prediction.photos",
     "Person": "prediction.person",
