@@ -5,21 +5,31 @@
 # %% auto #0
 __all__ = ['ANGLES', 'joint_angles']
 
-# %% ../../nbs/api/prediction/angles.ipynb #1dd74734
+# %% ../../nbs/api/prediction/angles.ipynb #c19a0c3c
 import torch
 from torch import Tensor
 
 from ..geometry import take
-from ..skeleton import JOINTS, PARENTS
+from ..skeleton import JOINTS, indices
 
-# %% ../../nbs/api/prediction/angles.ipynb #c18116e4
-ANGLES = tuple(f"{side}_{joint}" for joint in ("knee", "elbow", "hip", "shoulder") for side in ("left", "right"))
-_AT = [JOINTS.index(name) for name in ANGLES]
-_BELOW = [joint + 1 for joint in _AT]  # a limb's joints are numbered outwards
-_FROM, _TO = [PARENTS[joint] for joint in _AT[:4]] + [8] * 4, _AT[:4] + [0] * 4
+# %% ../../nbs/api/prediction/angles.ipynb #e5b72059
+_SEGMENTS = {  # where r starts and ends, and where b starts and ends
+    "knee": ("{side}_hip", "{side}_knee", "{side}_knee", "{side}_ankle"),
+    "elbow": ("{side}_shoulder", "{side}_elbow", "{side}_elbow", "{side}_wrist"),
+    "hip": ("thorax", "pelvis", "{side}_hip", "{side}_knee"),
+    "shoulder": ("thorax", "pelvis", "{side}_shoulder", "{side}_elbow"),
+}
+_ENDS = {
+    f"{side}_{joint}": indices([name.format(side=side) for name in names], JOINTS)
+    for joint, names in _SEGMENTS.items()
+    for side in ("left", "right")
+}
+ANGLES = tuple(_ENDS)
 
 
 def joint_angles(pose: Tensor) -> Tensor:
     """`(..., 17, 3)` to `(..., 8)`, in the order of `ANGLES`."""
-    straight_on, bone = take(pose, -2, _TO) - take(pose, -2, _FROM), take(pose, -2, _BELOW) - take(pose, -2, _AT)
-    return torch.atan2(torch.linalg.cross(straight_on, bone).norm(dim=-1), (straight_on * bone).sum(-1)).rad2deg()
+    reference_start, reference_end, bone_start, bone_end = (take(pose, -2, ends) for ends in zip(*_ENDS.values()))
+    reference = reference_end - reference_start
+    bone = bone_end - bone_start
+    return torch.atan2(torch.linalg.cross(reference, bone).norm(dim=-1), (reference * bone).sum(-1)).rad2deg()
