@@ -16,7 +16,7 @@ from papermill.inspection import inspect_notebook
 from PIL import Image
 from skimage.data import astronaut
 
-from diffpose.config import configure
+from diffpose.config import NETWORKS, Network, configure
 from diffpose.data.catalogue import DATASETS, Data
 from diffpose.data.licensed.h36m import CAMERAS
 from diffpose.detectors.hrnet import build_network
@@ -231,9 +231,11 @@ def test_retraining_the_shipped_model(home, shared):
 
 def test_the_architecture_page(monkeypatch):
     names = run_examples("docs/architecture.md")
-    monkeypatch.setitem(EMBEDDINGS, "pooled", names["MeanEmbedding"])
+    monkeypatch.setitem(NETWORKS, "mean", Network)
+    monkeypatch.setitem(EMBEDDINGS, "mean", names["MeanEmbedding"])
     monkeypatch.setitem(DATASETS, "turning", lambda data, config: names["Turning"]())
-    finished = train(configure("fast", TINY, steps=200), Data("turning"))
+    changes = "embedding=mean, width=32, blocks=1, batch_size=8, calibrate=false"
+    finished = train(configure("fast", changes, steps=200), Data("turning"))
     assert evaluate(finished.folder).scores.summary["mpjpe"][0] < 50
 
 

@@ -19,7 +19,7 @@ from ..support.errors import check_choice
 from ..support.progress import progress
 from ..training.checkpoints import load
 
-# %% ../../nbs/api/speed/suite.ipynb #0c0da947
+# %% ../../nbs/api/speed/suite.ipynb #f305b17c
 class Case(NamedTuple):
     """One row of the table."""
 
@@ -29,60 +29,95 @@ class Case(NamedTuple):
     make: Callable[..., work.Call]
     arguments: tuple
 
+# %% ../../nbs/api/speed/suite.ipynb #2ca6d2f1
+_SAMPLING_WAYS = {
+    (1, 200): ("straightforward", "float32", "auto", "shipped"),
+    (1, 1): ("straightforward", "auto", "shipped"),
+    (1, 1000): ("straightforward", "auto", "shipped"),
+    (1, 10_000): ("auto", "shipped"),
+    (10, 200): ("straightforward", "auto", "shipped"),
+}
+_LIFTING_SIZES = ((1, 200), (1, 10_000), (100, 200), (1000, 200))
 
-def _sampling(device: str) -> list[Case]:
+
+def _sampling_cases(device: str) -> list[Case]:
     cases = []
-    for images, n in [(1, 200), (1, 1), (1, 1000), (1, 10_000), (10, 200)]:
-        ways = ["straightforward"] * (n < 10_000) + ["float32"] * (images * n == 200) + ["auto", "shipped"]
+    for (images, n), ways in _SAMPLING_WAYS.items():
         cases += [Case("sample", f"{images} × {n}", way, work.sampling, (way, images, n, device)) for way in ways]
-    for people, n in [(1, 200), (1, 10_000), (100, 200), (1000, 200)] if device == "cpu" else []:
-        cases.append(Case("sample", f"{people} × {n}", "lift", work.lifting, (people, n)))
+    if device == "cpu":  # where `lift` keeps the shipped model
+        cases += [Case("sample", f"{people} × {n}", "lift", work.lifting, (people, n)) for people, n in _LIFTING_SIZES]
     return cases
+
+# %% ../../nbs/api/speed/suite.ipynb #2d5a9732
+def _research_cases(device: str) -> list[Case]:
+    return [
+        Case("metrics", "64 × 200", "straightforward", work.scoring, ("straightforward", 64, 200, device)),
+        Case("metrics", "64 × 200", "score", work.scoring, ("score", 64, 200, device)),
+        Case("metrics", "640 × 200", "score", work.scoring, ("score", 640, 200, device)),
+        Case("train", "32 steps", "straightforward", work.training, ("straightforward", device)),
+        Case("train", "32 steps", "paper", work.training, ("paper", device)),
+        Case("train", "32 steps of 256", "fast", work.training, ("fast", device)),
+        Case("evaluate", "64 frames", "shipped", work.evaluating, (64, device)),
+        Case("evaluate", "640 frames", "shipped", work.evaluating, (640, device)),
+        Case("read", "400 examples", "store", work.reading_store, (400,)),
+        Case("read", "4000 examples", "store", work.reading_store, (4000,)),
+    ]
+
+
+def _starting_cases() -> list[Case]:
+    commands = {
+        "import diffpose": ("-c", "import diffpose"),
+        "diffpose --help": ("-m", "diffpose", "--help"),
+        "import torch": ("-c", "import torch"),
+        "import and first lift": ("-c", "import diffpose, numpy; diffpose.lift(numpy.random.rand(17, 2)).pose"),
+    }
+    return [Case("start", "new process", way, work.python, arguments) for way, arguments in commands.items()]
+
+
+def _photo_cases(photo: str) -> list[Case]:
+    return [
+        Case("predict", "one photo", "search", work.predicting, (photo, False)),
+        Case("predict", "one photo", "boxes", work.predicting, (photo, True)),
+        Case("predict", "30 frames", "stream", work.streaming, (photo, 30)),
+        Case("predict", "300 frames", "stream", work.streaming, (photo, 300)),
+        Case("predict", "one photo", "command", work.python, ("-m", "diffpose", "predict", photo, "--overwrite")),
+    ]
 
 
 def all_cases(device: str, photo: str, mocap: str) -> list[Case]:
     """Every case. Those that need a `photo` or `mocap` are left out without one."""
-    cases = _sampling(device)
-    for examples, way in [(64, "straightforward"), (64, "score"), (640, "score")]:
-        cases.append(Case("metrics", f"{examples} × 200", way, work.scoring, (way, examples, 200, device)))
-    cases += [Case("train", "32 steps", way, work.training, (way, device)) for way in ("straightforward", "paper")]
-    cases.append(Case("train", "32 steps of 256", "fast", work.training, ("fast", device)))
-    cases += [
-        Case("evaluate", f"{frames} frames", "shipped", work.evaluating, (frames, device)) for frames in (64, 640)
-    ]
-    cases += [Case("read", f"{count} examples", "store", work.reading_store, (count,)) for count in (400, 4000)]
-    cases += [Case("read", "every clip", "mocap", work.reading_mocap, (mocap,))] * bool(mocap)
-
-    first_call = "import diffpose, numpy; diffpose.lift(numpy.random.rand(17, 2)).pose"
-    commands = {"import diffpose": ("-c", "import diffpose"), "diffpose --help": ("-m", "diffpose", "--help")}
-    commands |= {"import torch": ("-c", "import torch"), "import and first lift": ("-c", first_call)}
-    cases += [Case("start", "new process", way, work.python, arguments) for way, arguments in commands.items()]
+    cases = _sampling_cases(device) + _research_cases(device)
+    if mocap:
+        cases.append(Case("read", "every clip", "mocap", work.reading_mocap, (mocap,)))
+    cases += _starting_cases()
     if photo:
-        cases += [
-            Case("predict", "one photo", way, work.predicting, (photo, way == "boxes")) for way in ("search", "boxes")
-        ]
-        cases += [Case("predict", f"{count} frames", "stream", work.streaming, (photo, count)) for count in (30, 300)]
-        cases.append(
-            Case("predict", "one photo", "command", work.python, ("-m", "diffpose", "predict", photo, "--overwrite"))
-        )
+        cases += _photo_cases(photo)
     return cases
 
-# %% ../../nbs/api/speed/suite.ipynb #a35512af
+# %% ../../nbs/api/speed/suite.ipynb #d763691b
+def _speed_ups(table: pd.DataFrame) -> pd.Series:
+    straightforward = table["seconds"].where(table["way"] == "straightforward")
+    return straightforward.groupby([table["group"], table["size"]]).transform("max") / table["seconds"]
+
+
+def _float32_limits(table: pd.DataFrame, device: str) -> pd.Series:
+    rate = matrix_rate(device)
+    paper = sampling_operations(DiffPose(configure("paper")), 200) / rate
+    shipped = sampling_operations(load(device="cpu"), 200) / rate
+    limits = {"float32": paper, "auto": paper, "shipped": shipped, "lift": shipped}
+    return table["way"].map(limits).where(table["size"] == "1 × 200")
+
+# %% ../../nbs/api/speed/suite.ipynb #8eb6c74a
 def run_cases(cases: list[Case], groups: str = "all", device: str = "cpu", budget_seconds: float = 3) -> pd.DataFrame:
     """Measure the `cases` of some `groups`, named with commas between."""
     wanted = [group.strip() for group in groups.split(",")]
     for group in wanted:
         check_choice("group", group, ["all", *dict.fromkeys(case.group for case in cases)])
     chosen = [case for case in cases if case.group in wanted or "all" in wanted]
-    table = pd.DataFrame(
-        dict(zip(Case._fields[:3], case)) | measure(case.make, *case.arguments, budget_seconds=budget_seconds)
-        for case in progress(chosen, "Timing")
-    )
-    plain = table["seconds"].where(table["way"] == "straightforward").groupby([table["group"], table["size"]])
-    table["speed_up"] = plain.transform("max") / table["seconds"]
 
-    rate, paper, shipped = matrix_rate(device), DiffPose(configure("paper")), load(device="cpu")
-    limits = {way: sampling_operations(model, 200) / rate for way, model in [("float32", paper), ("shipped", shipped)]}
-    limits |= {"auto": limits["float32"], "lift": limits["shipped"]}
-    table["float32_limit"] = table["way"].map(limits).where(table["size"] == "1 × 200")
-    return table
+    rows = []
+    for case in progress(chosen, "Timing"):
+        measured = measure(case.make, *case.arguments, budget_seconds=budget_seconds)
+        rows.append({"group": case.group, "size": case.size, "way": case.way, **measured})
+    table = pd.DataFrame(rows)
+    return table.assign(speed_up=_speed_ups(table), float32_limit=_float32_limits(table, device))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_call', 'measure', 'matrix_rate', 'sampling_operations', 'hardware']
 
-# %% ../../nbs/api/speed/timing.ipynb #8019d0fd
+# %% ../../nbs/api/speed/timing.ipynb #ad4de442
 import os
 import platform
 import re
@@ -23,10 +23,11 @@ from unittest.mock import patch
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..candidates import CELLS
 from ..model.model import DiffPose
 from .work import Call
 
-# %% ../../nbs/api/speed/timing.ipynb #042e2876
+# %% ../../nbs/api/speed/timing.ipynb #ddc038dd
 def _seconds(call: Call) -> float:
     began = time.perf_counter()
     call()
@@ -44,10 +45,19 @@ def time_call(call: Call, budget_seconds: float) -> float:
         times.append(_seconds(call))
     return median(times)
 
-
+# %% ../../nbs/api/speed/timing.ipynb #f339eed0
 def _resident_mb(field: str) -> float:
     status = Path("/proc/self/status")
-    return int(re.findall(rf"{field}:\s+(\d+)", status.read_text())[0]) / 1024 if status.exists() else float("nan")
+    if not status.exists():
+        return float("nan")
+    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", status.read_text())
+    return int(kilobytes) / 1024
+
+
+def _reset_peak_memory() -> None:
+    control = Path("/proc/self/clear_refs")
+    if control.exists():
+        control.write_text("5")  # the kernel's code for it; see `man 5 proc`
 
 
 def _measure_here(case: Callable[..., Call], arguments: tuple, budget_seconds: float, threads: int) -> dict[str, float]:
@@ -55,10 +65,10 @@ def _measure_here(case: Callable[..., Call], arguments: tuple, budget_seconds: f
     with TemporaryDirectory() as scratch:
         os.environ["DIFFPOSE_HOME"] = scratch
         call = case(*arguments)
-        if (peak := Path("/proc/self/clear_refs")).exists():
-            peak.write_text("5")  # Linux forgets this process's peak so far
+        _reset_peak_memory()
         before = _resident_mb("VmRSS")
-        return {"seconds": time_call(call, budget_seconds), "added_mb": _resident_mb("VmHWM") - before}
+        seconds = time_call(call, budget_seconds)
+        return {"seconds": seconds, "added_mb": _resident_mb("VmHWM") - before}
 
 
 def measure(case: Callable[..., Call], *arguments: Any, budget_seconds: float = 3) -> dict[str, float]:
@@ -66,23 +76,28 @@ def measure(case: Callable[..., Call], *arguments: Any, budget_seconds: float = 
     with patch.dict(os.environ, TQDM_DISABLE="1"), ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_measure_here, case, arguments, budget_seconds, torch.get_num_threads()).result()
 
-# %% ../../nbs/api/speed/timing.ipynb #c4df799e
+# %% ../../nbs/api/speed/timing.ipynb #12493a67
+_LARGE_MATRIX = 2048
+
+
 def matrix_rate(device: str) -> float:
     """Floating-point operations per second in a large float32 product."""
-    matrix = torch.randn(2048, 2048, device=device)
-    return 2 * 2048**3 / time_call(lambda: matrix @ matrix, 0.5)
+    matrix = torch.randn(_LARGE_MATRIX, _LARGE_MATRIX, device=device)
+    return 2 * _LARGE_MATRIX**3 / time_call(lambda: matrix @ matrix, budget_seconds=0.5)
 
 
 def sampling_operations(model: DiffPose, n: int) -> int:
     """The operations in the matrix products of one image's `n` hypotheses, after folding."""
-    with patch("diffpose.model.acceleration.works", lambda kernel: False), FlopCounterMode(display=False) as counter:
-        model = deepcopy(model)  # torch counts only its own kernels, and not the folding, which is done once
-        model.sample(heatmaps := torch.rand(1, len(model.joints), 64, 64), n, precision="float32")
-        first = counter.get_total_flops()
-        model.sample(heatmaps, n, precision="float32")
-        return counter.get_total_flops() - first
+    heatmaps = torch.rand(1, len(model.joints), CELLS, CELLS)
+    # torch counts only its ordinary kernels. A copy of the model has no sampler yet, and gets one with no others.
+    with patch("diffpose.model.acceleration.works", lambda kernel: False):
+        model = deepcopy(model)
+        model.sample(heatmaps, 1, precision="float32")  # folds the layers, which is done once and not counted
+        with FlopCounterMode(display=False) as counter:
+            model.sample(heatmaps, n, precision="float32")
+    return counter.get_total_flops()
 
-
+# %% ../../nbs/api/speed/timing.ipynb #802db572
 def hardware(device: str) -> str:
     """What the figures were measured on."""
     info = Path("/proc/cpuinfo")
