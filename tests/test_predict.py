@@ -2,12 +2,13 @@
 
 import json
 import os
-import struct
+import shutil
 import subprocess
 import sys
-import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
 
-import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +17,7 @@ import typer
 from PIL import Image, ImageOps
 from skimage.data import astronaut, coffee
 from typer.testing import CliRunner
+from video_fixtures import blank_packet, film
 
 import diffpose
 from diffpose.cli.predict import predict as command
@@ -24,11 +26,13 @@ from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop, Detection, Detector
 from diffpose.geometry import standing_pose, turn
 from diffpose.io.images import read_image
+from diffpose.io.videos import read_video
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
+from diffpose.prediction.export import save
 from diffpose.prediction.smoothing import LAG
 from diffpose.prediction.tracking import Tracker
-from diffpose.prediction.videos import read_video, video_writer
+from diffpose.prediction.videos import video_writer
 from diffpose.skeleton import MPII
 from diffpose.support.errors import InputError
 
@@ -52,44 +56,13 @@ def clip():
     return [picture.image for picture in draw_clip(poses, PLACE, size=(200, 256))]
 
 
+def listing(folder):
+    """The names in an output folder, without its hidden record."""
+    return sorted(path.name for path in folder.iterdir() if path.name != ".diffpose")
+
+
 def run(*arguments):
     return CliRunner().invoke(APP, [*map(str, arguments), "-n", "8"], catch_exceptions=False)
-
-
-def film(path, images, rotation=0, codec="libx264", **options):
-    with av.open(str(path), "w", options=options) as container:
-        track = container.add_stream(codec, rate=10)
-        track.height, track.width = images[0].shape[:2]
-        track.pix_fmt = "yuv444p" if codec == "libx264" else "yuv420p"
-        track.set_display_rotation(rotation)
-        for image in images:
-            container.mux(track.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")))
-        container.mux(track.encode())
-    return path
-
-
-def difference(first, second):
-    return abs(first.astype(float) - second).mean()
-
-
-@pytest.mark.parametrize(
-    ("mode", "name"),
-    [("CMYK", "a.JPG"), ("P", "a.gif"), ("RGBA", "a.png"), ("L", "a.bmp"), ("LA", "a.png"), ("RGB", "a.webp")],
-)
-def test_colour_modes(tmp_path, mode, name):
-    picture = Image.fromarray(PHOTO).convert(mode)
-    picture.save(tmp_path / name, quality=95)
-    assert difference(read_image(tmp_path / name), np.asarray(picture.convert("RGB"))) < 4
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
-def test_sixteen_bits(tmp_path, name):
-    Image.fromarray(PHOTO[..., 1].astype(np.uint16) * 257).save(tmp_path / name)
-    assert np.array_equal(read_image(tmp_path / name), PHOTO[..., [1, 1, 1]])
-
-
-def test_transparent_is_white():
-    assert (read_image(np.zeros((9, 9, 4), np.uint8)) == 255).all()
 
 
 @pytest.mark.parametrize("orientation", [2, 3, 5, 6, 8])
@@ -102,16 +75,6 @@ def test_a_rotated_photo_gives_the_upright_result(tmp_path, orientation):
     (turned,), (upright,) = diffpose.predict(tmp_path / "phone.png", n=4), diffpose.predict(PHOTO, n=4)
     assert torch.equal(turned.hypotheses, upright.hypotheses)
     assert torch.equal(turned.keypoints.nan_to_num(), upright.keypoints.nan_to_num())
-
-
-@pytest.mark.parametrize("side", [13_000, 60_000])
-def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
-    Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
-    content = path.read_bytes()
-    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
-    path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    with pytest.raises(InputError, match="huge.png.*limit"):
-        read_image(path)
 
 
 @pytest.mark.parametrize(
@@ -165,19 +128,6 @@ def test_another_detector_needs_its_own_model():
     assert diffpose.predict(coffee(), n=4, detector=detector, model=model) == []
 
 
-@pytest.mark.parametrize("quarters", [1, 2, -1])
-def test_phone_videos_are_turned_upright(tmp_path, quarters):
-    odd = PHOTO[:101, :75]
-    path = film(tmp_path / "12:30.MOV", [np.rot90(odd, -quarters)] * 2, 90 * quarters)
-    assert [difference(image, odd) < 8 for _, image in read_video(path)] == [True, True]
-
-
-@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.ts", "libx264")])
-def test_containers(tmp_path, clip, name, codec):
-    times = [time for time, _ in read_video(film(tmp_path / name, clip, codec=codec))]
-    assert np.allclose(times, np.arange(16) / 10)
-
-
 def test_identity_survives_a_loss_and_a_newcomer_gets_another(clip):
     other = draw_mannequin(standing_pose(), PLACE, seed=1, side=256, clutter=False).image
     tracker, seen = Tracker(predictor.default_detector(None)), []
@@ -187,10 +137,11 @@ def test_identity_survives_a_loss_and_a_newcomer_gets_another(clip):
     assert seen[0] == seen[7] == {0: False} and seen[4] == {} and seen[-1] == {0: False, 1: True}
 
 
-def test_the_default_outputs_agree_and_are_not_overwritten(home):
-    Image.fromarray(PHOTO).save(photo := home / "=me & <you>.PNG")
+def test_the_default_outputs_agree_and_are_not_overwritten(home, monkeypatch):
+    monkeypatch.chdir(home)
+    Image.fromarray(PHOTO).save(photo := Path("=me & <you>.PNG"))
     result, folder = run(photo), home / "outputs/predictions"
-    paths = {path.suffix: path for path in folder.iterdir()}
+    paths = {path.suffix: path for path in folder.glob("[!.]*")}
     assert result.exit_code == 0 and set(paths) == {".json", ".csv", ".npz", ".png", ".html"}
     assert str(paths[".png"]) in result.output
     (person,), arrays, table = diffpose.predict(photo, n=8), np.load(paths[".npz"]), pd.read_csv(paths[".csv"])
@@ -215,7 +166,7 @@ def test_one_broken_file_does_not_stop_a_folder(tmp_path):
     result = run(tmp_path, "--out", tmp_path / "out")
     assert result.exit_code == 1 and "cut.jpg: cannot be read" in result.output and "empty.mp4" in result.output
     counts = sorted(len(np.load(path)["pose"]) for path in (tmp_path / "out").glob("*.npz"))
-    assert counts == [0] + [1] * len(names) and len(list((tmp_path / "out").iterdir())) == 4 * len(counts)
+    assert counts == [0] + [1] * len(names) and len(listing(tmp_path / "out")) == 4 * len(counts)
     assert len({person.source for person in diffpose.predict(tmp_path, n=2)}) == len(names)
 
 
@@ -226,6 +177,106 @@ def test_an_input_is_never_overwritten(tmp_path):
     assert np.array_equal(read_image(tmp_path / "me.jpg.png"), PHOTO)
 
 
+@pytest.fixture
+def twins(home, monkeypatch):
+    """`a/IMG.jpg` and `b/IMG.jpg`, which differ."""
+    monkeypatch.chdir(home)
+    for folder, image in {"a": PHOTO, "b": PHOTO[:, ::-1]}.items():
+        Path(folder).mkdir()
+        Image.fromarray(image).save(f"{folder}/IMG.jpg")
+    return home
+
+
+def test_inputs_of_one_name_keep_their_own_results(twins, monkeypatch):
+    out = twins / "out"
+    run("a", "--out", out, "--formats", "csv")
+    first = (out / "IMG.jpg.csv").read_bytes()
+    assert run("b", "--out", out, "--formats", "csv", "--overwrite").exit_code == 0
+    assert [pd.read_csv(out / name)["source"][0] for name in listing(out)] == ["b/IMG.jpg", "a/IMG.jpg"]
+    monkeypatch.chdir("b")
+    assert run("IMG.jpg", "--out", out, "--formats", "json", "--overwrite").exit_code == 0
+    assert listing(out) == ["IMG.jpg-2.json", "IMG.jpg.csv"] and (out / "IMG.jpg.csv").read_bytes() == first
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_overwriting_leaves_no_stale_sibling(twins, recorded):
+    run("a", "--out", "out", "--formats", "json,npz,overlay")
+    if not recorded:  # as in release 0.1.0
+        shutil.rmtree("out/.diffpose")
+    Path("out/IMG.jpg.txt").write_text("my notes")
+    assert run("a", "--out", "out", "--formats", "csv", "--overwrite").exit_code == 0
+    assert listing(twins / "out") == ["IMG.jpg.csv", "IMG.jpg.txt"]
+
+    Path("a/IMG.jpg").write_text("broken since")
+    assert run("a", "--out", "out", "--formats", "json", "--overwrite").exit_code == 1
+    assert listing(twins / "out") == ["IMG.jpg.csv", "IMG.jpg.txt"]
+
+
+def test_our_own_outputs_are_never_inputs(twins):
+    assert run("a", "--out", "a", "--formats", "overlay").exit_code == 0
+    assert [person.source for person in diffpose.predict("a", n=2)] == ["a/IMG.jpg"]
+    assert run("a", "--out", "a", "--formats", "json,csv,npz,overlay", "--overwrite").exit_code == 0
+    before = listing(twins / "a")
+    again = run(*Path("a").glob("IMG*"), "--out", "a", "--formats", "json,csv,npz,overlay", "--overwrite")
+    assert again.exit_code == 0 and "own results" in again.output and listing(twins / "a") == before
+
+    for result in Path("a").glob("IMG.jpg.*"):
+        shutil.copy(result, "b")
+    assert [person.source for person in diffpose.predict("b", n=2)] == ["b/IMG.jpg"]
+    with pytest.raises(InputError, match="own results"):
+        diffpose.predict("b/IMG.jpg.png")
+
+
+def test_a_table_saved_beside_a_photo_does_not_hide_it(home):
+    Image.fromarray(PHOTO).save(home / "me.v2.png")
+    save(diffpose.predict(home, n=2), home / "me.v2.csv")
+    assert len(diffpose.predict(home, n=2)) == 1
+
+
+def test_a_folder_is_sorted_naturally_and_what_is_left_out_is_named(home, capsys):
+    for name in ("10.jpg", "2.jpg"):
+        Image.fromarray(PHOTO).save(home / name)
+    (home / "later").mkdir()
+    for name in ("labels.json", "notes.txt"):
+        (home / name).write_text("Some words.\n" * 100)
+    assert [Path(person.source).name for person in diffpose.predict(home, n=2)] == ["2.jpg", "10.jpg"]
+    messages = capsys.readouterr().err
+    assert all(name in messages for name in ("later", "labels.json", "notes.txt"))
+
+
+def test_a_later_run_clears_a_killed_ones_partial_files(twins):
+    code = "from diffpose.support.files import *; from pathlib import Path\nwith atomic(Path('out/x.csv')): input('?')"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        assert writer.stdout.read(1) == b"?"
+        run("a", "--out", "out", "--formats", "csv")
+        assert list(twins.glob("out/.partial-*.csv"))  # its writer lives
+        writer.kill()
+    run("b", "--out", "out", "--formats", "csv")
+    assert listing(twins / "out") == ["IMG.jpg-2.csv", "IMG.jpg.csv"]
+
+
+def test_of_two_threads_that_save_to_one_path_one_is_refused(home):
+    people = diffpose.predict(PHOTO, n=2)
+    both_writing = Barrier(2, timeout=60)
+
+    def held():
+        both_writing.wait()
+        yield from people
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = [job.exception() for job in [pool.submit(save, held(), home / "people.npz") for _ in range(2)]]
+    assert {type(error) for error in errors} == {type(None), InputError}
+    assert listing(home) == ["people.npz"] and len(np.load(home / "people.npz")["pose"]) == 1
+
+
+def test_frames_after_a_bad_packet_keep_their_numbers(tmp_path, clip):
+    path = film(tmp_path / "bad.mp4", clip[:8], encoder={"x264-params": "keyint=4:bframes=0"})
+    blank_packet(path, 3)
+    result = run(path, "--out", tmp_path, "--formats", "csv")
+    assert result.exit_code == 0 and "1 of its 8 frames are lost" in result.output
+    assert pd.read_csv(tmp_path / "bad.mp4.csv")["frame"].tolist() == [0, 1, 2, 4, 5, 6, 7]
+
+
 def test_video_keeps_its_uneven_times(tmp_path, clip):
     times = np.cumsum([0, *[0.03, 0.06, 0.1] * 5])
     with video_writer(tmp_path / "walk.mp4") as add:
@@ -234,7 +285,7 @@ def test_video_keeps_its_uneven_times(tmp_path, clip):
     assert run(tmp_path / "walk.mp4", "--out", tmp_path).exit_code == 0
     table = pd.read_csv(tmp_path / "walk.mp4.csv")
     assert np.allclose(table["time_s"], times, atol=1e-3) and set(table["identity"]) == {0}
-    assert np.allclose([time for time, _ in read_video(tmp_path / "walk.mp4.mp4")], times, atol=1e-3)
+    assert np.allclose([frame.time for frame in read_video(tmp_path / "walk.mp4.mp4")], times, atol=1e-3)
 
 
 def test_a_truncated_video_keeps_its_start(tmp_path, clip):

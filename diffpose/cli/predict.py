@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['predict']
 
-# %% ../../nbs/api/cli/predict.ipynb #bf738c40
+# %% ../../nbs/api/cli/predict.ipynb #ceaa1ec1
 import os
 import re
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -18,72 +21,119 @@ from typer import Argument, Option
 from ..support.errors import InputError, check_choice
 from ..support.files import home, locate
 
-# %% ../../nbs/api/cli/predict.ipynb #b57e42db
-def _box(text: str) -> list[float]:
-    parts = re.split(r"[,\s]+", text.strip("[]() "))
-    box = [float(part) for part in parts if re.fullmatch(r"-?\d+\.?\d*", part)]
-    if not (len(parts) == len(box) == 4 and box[0] < box[2] and box[1] < box[3]):
-        raise InputError(f"A box is x0,y0,x1,y1 in pixels, with x0 < x1 and y0 < y1, not {text!r}.")
-    return box
+if TYPE_CHECKING:
+    from diffpose.detectors.base import Detector
+    from diffpose.model.model import DiffPose
+
+# %% ../../nbs/api/cli/predict.ipynb #85551cd2
+def _parse_box(text: str) -> list[float]:
+    from diffpose.detectors.boxes import check_boxes
+
+    number = r"\s*(-?\d+\.?\d*)\s*"
+    match = re.fullmatch(r"[,\s]".join([number] * 4), text.strip("[]() "))
+    if not match:
+        raise InputError(f"A box is x0,y0,x1,y1 in pixels, not {text!r}.")
+    return check_boxes([float(side) for side in match.groups()])[0].tolist()
 
 
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d*) ?[xX×,] ?([1-9]\d*)", text)):
+def _parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*) ?[xX×,] ?([1-9]\d*)", text)
+    if not match:
         raise InputError(f"An image size is width x height, such as 1920x1080, not {text!r}.")
     return int(match[1]), int(match[2])
 
-# %% ../../nbs/api/cli/predict.ipynb #7b2aad11
+# %% ../../nbs/api/cli/predict.ipynb #776c802a
+def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
+    """The files that `paths` stand for, each once, and the number of folders that hold none."""
+    from diffpose.io.folders import files_in, say_left_out
+    from diffpose.io.provenance import is_result
+    from diffpose.support.progress import say
+
+    files: dict[Path, Path] = {}  # by real path
+    results = []
+    empty_folders = 0
+    for path in map(locate, paths):
+        if path.is_dir():
+            try:
+                for file in files_in(path):
+                    files.setdefault(file.resolve(), file)
+            except InputError as error:
+                say(error)
+                empty_folders += 1
+        elif is_result(path):
+            results.append(path)
+        else:
+            files.setdefault(path.resolve(), path)
+    say_left_out(results, "diffpose's own results are not inputs")
+    if not files:
+        raise typer.Exit(1)
+    return list(files.values()), empty_folders
+
+
+def _load_parts(model: str, hrnet: str, blazepose: str) -> tuple["DiffPose | None", "Detector | None"]:
+    """The model and the detector that the options name, or None for a default."""
+    from diffpose.detectors.hrnet import HRNet
+    from diffpose.prediction.predictor import WithFinder, default_detector
+    from diffpose.training.checkpoints import load
+
+    detector: Detector | None = None
+    trained_with = "hrnet-finetuned"  # an authors' file does not say
+    if hrnet:
+        detector = WithFinder(HRNet(hrnet), blazepose or None)
+        trained_with = detector.name
+    elif blazepose:
+        detector = default_detector(blazepose)
+    network = load(model, detector=trained_with) if model else None
+    return network, detector
+
+# %% ../../nbs/api/cli/predict.ipynb #08880cee
 def predict(
-    inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint JSON files, or folders of them.")],
+    inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
         Path | None, Option("--out", "-o", help="The output folder; by default outputs/predictions.")
     ] = None,
     formats: Annotated[str, Option(help="Any of json,csv,npz,overlay,html; by default what suits the input.")] = "",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace all earlier results of these inputs.")] = False,
     box: Annotated[list[str] | None, Option(help="x0,y0,x1,y1, tight around a person. Repeat it for more.")] = None,
     hypotheses: Annotated[int, Option("--hypotheses", "-n", help="Poses drawn per person.")] = 200,
     seed: int = 0,
     smoothing: Annotated[float | None, Option(min=0, help="Seconds over which to steady a video; 0 for none.")] = None,
     layout: Annotated[str | None, Option(help="A keypoint file's joints: coco17, h36m17, body25, …")] = None,
     image_size: Annotated[str, Option(help="Such as 1920x1080, for normalised keypoints.")] = "",
+    y_axis: Annotated[str | None, Option(help="Which way y grows in a keypoint file: down or up.")] = None,
+    third_column: Annotated[str | None, Option(help="What follows x and y in a keypoint file: score or depth.")] = None,
     model: Annotated[str, Option(help="A run folder or an authors' .pt file; by default the shipped model.")] = "",
     hrnet: Annotated[str, Option(help="HRNet's weights, to detect with it. Needs a model trained on it.")] = "",
     blazepose: Annotated[str, Option(help="A folder with BlazePose's two files, in place of the download.")] = "",
 ) -> None:
     """Estimate the 3D poses of everyone in photos, videos or keypoint files."""
-    boxes, size = [_box(text) for text in box] if box else None, _size(image_size) if image_size else None
-    chosen = formats.lower().replace(",", " ").split()
+    boxes = [_parse_box(text) for text in box] if box else None
+    size = _parse_size(image_size) if image_size else None
 
-    from diffpose.cli.outputs import FORMATS, predict_files
-    from diffpose.detectors.base import Detector
-    from diffpose.detectors.hrnet import HRNet
-    from diffpose.io.keypoints.reading import FILE_LAYOUTS
-    from diffpose.prediction.photos import files_in, kind_of
-    from diffpose.prediction.predictor import Predictor, WithFinder, default_detector, torch_threads
-    from diffpose.training.checkpoints import load
-
-    for name in chosen:
-        check_choice("format", name, FORMATS)
-    if layout:
-        check_choice("layout", layout, FILE_LAYOUTS)
-    files = list(dict.fromkeys(file for path in inputs for file in files_in(locate(path))))
-    detector: Detector | None = None
-    if hrnet:
-        detector = WithFinder(HRNet(hrnet), blazepose or None)
-    elif blazepose:
-        detector = default_detector(blazepose)
-    network = load(model, detector=detector.name if detector and hrnet else "hrnet-finetuned") if model else None
-    predictor = Predictor(boxes, hypotheses, seed, network, detector, layout=layout or None, image_size=size)
-    if smoothing is not None:
-        predictor.smoothing = smoothing
-    pictures = any(file.is_file() and kind_of(file) != "keypoints" for file in files)
+    from diffpose.cli.outputs import FORMATS, Outputs, predict_files
+    from diffpose.io.folders import kind_of
+    from diffpose.io.keypoints.options import KeypointOptions
+    from diffpose.prediction.photos import frames_of
+    from diffpose.prediction.predictor import Predictor, torch_threads
 
     folder = out.expanduser() if out else home() / "outputs/predictions"
-    with torch_threads(predictor.threads()) if pictures else nullcontext():
-        written, failures = predict_files(files, predictor, folder, chosen, overwrite)
-    for path in written if len(files) == 1 else [folder] * bool(written):
+    outputs = Outputs(folder, formats.lower().replace(",", " ").split(), overwrite)
+    for name in outputs.formats:
+        check_choice("format", name, FORMATS)
+    options = KeypointOptions(layout=layout or None, image_size=size, y_axis=y_axis, third_column=third_column)
+    files, empty_folders = _input_files(inputs)
+    predictor = Predictor(boxes, hypotheses, seed, *_load_parts(model, hrnet, blazepose))
+    if smoothing is not None:
+        predictor = replace(predictor, smoothing=smoothing)
+
+    needs_detector = any(file.is_file() and kind_of(file) in ("photo", "video") for file in files)
+    with torch_threads(predictor.threads()) if needs_detector else nullcontext():
+        written, failures = predict_files(files, partial(frames_of, predictor=predictor, options=options), outputs)
+    if len(files) > 1 and written:
+        written = [folder]
+    for path in written:
         typer.echo(os.fsencode(path))
-    if failures:
-        if len(files) > 1:
-            typer.echo(f"{failures} of {len(files)} inputs failed.", err=True)
+    if failures and len(files) > 1:
+        typer.echo(f"{failures} of {len(files)} inputs failed.", err=True)
+    if failures or empty_folders:
         raise typer.Exit(1)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MOST_CLOUDS', 'draw_overlay', 'draw_clouds', 'draw_frame', 'plot_person']
 
-# %% ../../nbs/api/plots/overlay.ipynb #23e76f4b
+# %% ../../nbs/api/plots/overlay.ipynb #c7a9b53d
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -15,94 +16,137 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch.nn.functional import interpolate
 
-from .palette import SIDE_COLOURS, STROKES
-from ..prediction.person import Frame, Person
+from .poses import SIDE_COLOURS, STROKES, VIEWS, draw_cloud, new_figure, plot_hypotheses
+from ..results import FrameLike, PersonLike
 from ..skeleton import UNION, indices
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/api/plots/overlay.ipynb #00d0535e
-_LINKS = [  # between the keypoints that every detector has
+# %% ../../nbs/api/plots/overlay.ipynb #2b7552bf
+_LIMBS = [("hip", "knee"), ("knee", "ankle"), ("shoulder", "hip"), ("shoulder", "elbow"), ("elbow", "wrist")]
+_LINKS = [
     (indices([f"{side}_{start}", f"{side}_{end}"], UNION), colour)
     for side, colour in SIDE_COLOURS.items()
-    for start, end in (
-        ("hip", "knee"),
-        ("knee", "ankle"),
-        ("shoulder", "hip"),
-        ("shoulder", "elbow"),
-        ("elbow", "wrist"),
-    )
-] + [(indices([f"left_{part}", f"right_{part}"], UNION), "#dddddd") for part in ("hip", "shoulder")]
-MOST_CLOUDS = 9
+    for start, end in _LIMBS
+]
+_LINKS += [(indices([f"left_{part}", f"right_{part}"], UNION), "#dddddd") for part in ("hip", "shoulder")]
+_SURE_SCORE = 0.5
 _font = cache(ImageFont.load_default)
 
 
-def draw_overlay(image: np.ndarray | None, people: list[Person], height: int) -> Image.Image:
-    """The picture, at most `height` high and twice as wide, with everyone's keypoints. Doubtful limbs are thin."""
+def _draw_keypoints(pen: ImageDraw.ImageDraw, person: PersonLike, points: np.ndarray, height: int) -> None:
+    """Draw `person` at `points` `(21, 2)`, with lines and a label that suit a picture of `height`."""
+    known = np.isfinite(points).all(1)
+    if not known.any():
+        return
+    sure = person.scores.numpy() >= _SURE_SCORE
+    thick = max(height // 160, 2)
+    thin = thick // 3 + 1
+    for ends, colour in _LINKS:
+        if known[ends].all():
+            pen.line(points[ends].ravel().tolist(), colour, thick if sure[ends].all() else thin)
+    for point in points[known]:
+        pen.circle(point.tolist(), 0.7 * thick, "white")
+    x, y = points[np.nanargmin(points[:, 1])].tolist()
+    font = _font(height / 24)
+    pen.text((x, y - 5 * thick), str(person.identity), "white", font, "ms", stroke_width=2, stroke_fill="black")
+
+# %% ../../nbs/api/plots/overlay.ipynb #ae254e80
+_FAR_OUTSIDE = 8  # heights; Pillow is slow to draw lines that reach much further
+
+
+def _resize(image: np.ndarray, scale: float) -> Image.Image:
+    size = [max(round(side * scale), 1) for side in image.shape[:2]]
+    pixels = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
+    resized = interpolate(pixels, size, mode="bilinear", antialias=True)  # quicker than Pillow's
+    return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+
+
+def _fit_to_square(points: np.ndarray, side: int, margin: float = 0.1) -> np.ndarray:
+    if not np.isfinite(points).any():
+        return points
+    points = points - np.nanmin(points, (0, 1))
+    return side * (margin + (1 - 2 * margin) * points / np.nanmax(points))
+
+
+def draw_overlay(image: np.ndarray | None, people: Sequence[PersonLike], height: int) -> Image.Image:
+    """Everyone's keypoints on the picture, which is at most `height` high and twice as wide, or on a blank square."""
     points = np.array([person.keypoints.numpy() for person in people]).reshape(-1, len(UNION), 2)
-    if image is None:  # a blank sheet around the keypoints
-        picture, scale = Image.new("RGB", (height, height), "#999999"), 0.8 * height
-        if people:
-            points = points - np.nanmin(points, (0, 1))
-            points = points / np.nanmax(points) + 0.125
+    if image is None:
+        picture = Image.new("RGB", (height, height), "#999999")
+        points = _fit_to_square(points, height)
     else:
         scale = min(height / image.shape[0], 2 * height / image.shape[1])
-        size = max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1)
-        pixels = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
-        resized = interpolate(pixels, size[::-1], mode="bilinear", antialias=True)  # quicker than Pillow's
-        picture = Image.fromarray(resized[0].permute(1, 2, 0).numpy())
-    pen, width = ImageDraw.Draw(picture), max(height // 160, 2)
-    for person, joints in zip(people, (points * scale).clip(-8 * height, 8 * height)):
-        known, scores = np.isfinite(joints).all(1), person.scores.numpy()
-        for ends, colour in _LINKS:
-            if known[ends].all():
-                pen.line(joints[ends].ravel().tolist(), colour, width if scores[ends].min() >= 0.5 else width // 3 + 1)
-        for point in joints[known]:
-            pen.circle(point.tolist(), 0.7 * width, "white")
-        if known.any():
-            top = joints[known][joints[known, 1].argmin()] - (0, 5 * width)
-            font = _font(height / 24)
-            pen.text(top.tolist(), str(person.identity), "white", font, "ms", stroke_width=2, stroke_fill="black")
+        picture = _resize(image, scale)
+        points = (points * scale).clip(-_FAR_OUTSIDE * height, _FAR_OUTSIDE * height)
+    pen = ImageDraw.Draw(picture)
+    for person, own_points in zip(people, points):
+        _draw_keypoints(pen, person, own_points, height)
     return picture
 
-# %% ../../nbs/api/plots/overlay.ipynb #f224e740
-_ROUND, _ABOVE = math.radians(60), math.radians(12)
-_VIEW = np.array(
+# %% ../../nbs/api/plots/overlay.ipynb #00a8b01b
+_AZIMUTH = math.radians(60)
+_ELEVATION = math.radians(12)
+_PROJECTION = np.array(
     [
-        [math.cos(_ROUND), 0, math.sin(_ROUND)],
-        [math.sin(_ABOVE) * math.sin(_ROUND), math.cos(_ABOVE), -math.sin(_ABOVE) * math.cos(_ROUND)],
+        [math.cos(_AZIMUTH), math.sin(_AZIMUTH) * math.sin(_ELEVATION)],
+        [0, math.cos(_ELEVATION)],
+        [math.sin(_AZIMUTH), -math.cos(_AZIMUTH) * math.sin(_ELEVATION)],
     ]
-).T
-_RING = np.array([[500 * math.sin(angle), 950, -500 * math.cos(angle)] for angle in np.linspace(0, math.tau, 33)])
-_RING = np.vstack([[0, 950, -750], _RING])
+)
+_FLOOR_MM = 950  # below the pelvis
+_RING_RADIUS_MM = 500
+_TICK = [0, _FLOOR_MM, -1.5 * _RING_RADIUS_MM]
+_CIRCLE = [
+    [_RING_RADIUS_MM * math.sin(angle), _FLOOR_MM, -_RING_RADIUS_MM * math.cos(angle)]
+    for angle in np.linspace(0, math.tau, 33)
+]
+_RING = np.array([_TICK, *_CIRCLE])
+
+# %% ../../nbs/api/plots/overlay.ipynb #e46c9fc1
+MOST_CLOUDS = 9
+_MOST_HYPOTHESES = 30
+_CELL_MM = (1600, 2300)  # the room that one person gets
+_BONE_WIDTH_MM = 20
 
 
-def draw_clouds(people: list[Person], size: tuple[int, int], shown: int = 30) -> Image.Image:
-    """The first `MOST_CLOUDS` people in a grid, each with their pose before `shown` hypotheses."""
-    picture, people = Image.new("RGB", size, "white"), people[:MOST_CLOUDS]
-    pen, columns = ImageDraw.Draw(picture), max(math.ceil(math.sqrt(len(people))), 1)
-    cell = np.array(size) / (columns, max(math.ceil(len(people) / columns), 1))
-    scale, font = min(cell / (1600, 2300)), _font(size[1] / 32)
+def _draw_person(pen: ImageDraw.ImageDraw, person: PersonLike, centre: np.ndarray, scale: float, height: int) -> None:
+    """Draw the ring, the hypotheses and the pose about `centre`, at `scale` pixels a millimetre."""
+    ring, cloud, pose = (
+        np.asarray(points) @ _PROJECTION * scale + centre
+        for points in (_RING, person.hypotheses[:_MOST_HYPOTHESES], person.pose)
+    )
+    pen.line(ring.ravel().tolist(), "#dddddd", max(height // 360, 1))
+    for stroke in STROKES:
+        for line in cloud[:, stroke.joints].reshape(len(cloud), -1).tolist():
+            pen.line(line, stroke.pale, max(height // 600, 1))
+    for stroke in STROKES:
+        pen.line(pose[stroke.joints].ravel().tolist(), stroke.colour, max(round(_BONE_WIDTH_MM * scale), 2), "curve")
+
+
+def draw_clouds(people: Sequence[PersonLike], size: tuple[int, int]) -> Image.Image:
+    """The first `MOST_CLOUDS` people in a grid, each with their pose before some hypotheses."""
+    picture = Image.new("RGB", size, "white")
+    if not people:
+        return picture
+    people = people[:MOST_CLOUDS]
+    width, height = size
+    columns = math.ceil(math.sqrt(len(people)))
+    rows = math.ceil(len(people) / columns)
+    cell = np.array([width / columns, height / rows])
+    scale = min(cell / _CELL_MM)
+    pen = ImageDraw.Draw(picture)
+    font = _font(height / 32)
     for place, person in enumerate(people):
         corner = cell * (place % columns, place // columns)
-        cloud, pose, ring = (
-            np.asarray(points) @ _VIEW * scale + corner + cell / 2
-            for points in (person.hypotheses[:shown], person.pose, _RING)
-        )
-        pen.line(ring.ravel().tolist(), "#dddddd", max(size[1] // 360, 1))
-        for joints, _, pale in STROKES:
-            for stroke in cloud[:, joints].reshape(len(cloud), -1).tolist():
-                pen.line(stroke, pale, max(size[1] // 600, 1))
-        for joints, colour, _ in STROKES:
-            pen.line(pose[joints].ravel().tolist(), colour, max(round(20 * scale), 2), "curve")
-        pen.text((corner + size[1] / 60).tolist(), f"person {person.identity}", "#555555", font)
-    if people:
-        pen.text((size[0] / 2, size[1] * 0.99), "from 60° to the right; their left is blue", "#888888", font, "md")
+        _draw_person(pen, person, corner + cell / 2, scale, height)
+        pen.text((corner + height / 60).tolist(), f"person {person.identity}", "#555555", font)
+    pen.text((width / 2, 0.99 * height), "from 60° to the right; their left is blue", "#888888", font, "md")
     return picture
 
-
-def draw_frame(frame: Frame, height: int = 480) -> Image.Image:
+# %% ../../nbs/api/plots/overlay.ipynb #ef3a3baa
+def draw_frame(frame: FrameLike, height: int = 480) -> Image.Image:
     """The overlay beside the clouds. Its size depends only on the picture's, and both its sides are even."""
     overlay = draw_overlay(frame.image, frame.people, height)
     clouds = draw_clouds(frame.people, (height // 8 * 6, height))
@@ -111,11 +155,9 @@ def draw_frame(frame: Frame, height: int = 480) -> Image.Image:
     sheet.paste(clouds, (sheet.width - clouds.width, 0))
     return sheet
 
-# %% ../../nbs/api/plots/overlay.ipynb #3d592cf1
-def plot_person(person: Person) -> "Figure":
+# %% ../../nbs/api/plots/overlay.ipynb #fcb9897d
+def plot_person(person: PersonLike) -> "Figure":
     """The cloud from the front and from the side, after the photo if the person has one."""
-    from diffpose.plots.poses import VIEWS, draw_cloud, new_figure, plot_hypotheses
-
     if person.image is None:
         return plot_hypotheses(person.hypotheses, person.pose)
     figure, ((photo, *axes),) = new_figure(1, 3, (3, 3.6), width_ratios=[1.6, 1, 1])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_PICTURES', 'view', 'page_writer']
 
-# %% ../../nbs/api/plots/viewer.ipynb #f75eeb09
+# %% ../../nbs/api/plots/viewer.ipynb #bc9ea1ed
 import html
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,33 +13,38 @@ from pathlib import Path
 
 import numpy as np
 import plotly.graph_objects as go
+from torch import Tensor
 
-from .palette import STROKES
-from ..prediction.export import Add
-from ..prediction.person import Frame, Person
+from .poses import STROKES, Stroke
+from ..results import AddFrame, FrameLike, PersonLike
 from ..skeleton import JOINTS
 from ..support.files import atomic
 
-# %% ../../nbs/api/plots/viewer.ipynb #017338e0
-_APART_MM, _SHOWN = 1500, 30
+# %% ../../nbs/api/plots/viewer.ipynb #c3b93df4
+_APART_MM = 1500
+_MOST_HYPOTHESES = 30
 
 
 def _coordinates(points: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip("xyz", points.reshape(-1, 3).T.astype(np.float32)))
 
 
-def _lines(poses: np.ndarray, joints: list[int], colour: str, width: int, opacity: float) -> go.Scatter3d:
+def _lines(poses: np.ndarray, stroke: Stroke, width: int, opacity: float) -> go.Scatter3d:
     """One stroke of many poses, as a single line with gaps."""
-    strokes = np.pad(poses[:, joints], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
-    style = {"color": colour, "width": width}
+    strokes = np.pad(poses[:, stroke.joints], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
+    style = {"color": stroke.colour, "width": width}
     return go.Scatter3d(**_coordinates(strokes), mode="lines", line=style, opacity=opacity, hoverinfo="skip")
 
 
-def _traces(people: Sequence[Person]) -> list[go.Scatter3d]:
-    nobody = np.empty((0, 17, 3))
-    places = [np.array([place * _APART_MM, 0, 0]) for place in range(len(people))]
-    cloud = np.concatenate([nobody, *(each.hypotheses[:_SHOWN].numpy() + at for each, at in zip(people, places))])
-    poses = np.concatenate([nobody, *(each.pose[None].numpy() + at for each, at in zip(people, places))])
+def _side_by_side(poses: Sequence[Tensor]) -> np.ndarray:
+    """Each person's `(n, 17, 3)`, moved to their place in the row, as one array."""
+    moved = [each.numpy() + (place * _APART_MM, 0, 0) for place, each in enumerate(poses)]
+    return np.concatenate(moved) if moved else np.empty((0, len(JOINTS), 3))
+
+
+def _traces(people: Sequence[PersonLike]) -> list[go.Scatter3d]:
+    cloud = _side_by_side([person.hypotheses[:_MOST_HYPOTHESES] for person in people])
+    poses = _side_by_side([person.pose[None] for person in people])
     labels = [
         f"person {person.identity}, {joint}: within {spread:.0f} mm"
         for person in people
@@ -47,58 +52,82 @@ def _traces(people: Sequence[Person]) -> list[go.Scatter3d]:
     ]
     dots = {"size": 3, "color": "black"}
     return [
-        *(_lines(cloud, joints, colour, 2, 0.25) for joints, colour, _ in STROKES),
-        *(_lines(poses, joints, colour, 9, 1) for joints, colour, _ in STROKES),
+        *(_lines(cloud, stroke, width=2, opacity=0.25) for stroke in STROKES),
+        *(_lines(poses, stroke, width=9, opacity=1) for stroke in STROKES),
         go.Scatter3d(**_coordinates(poses), mode="markers", marker=dots, text=labels, hoverinfo="text"),
     ]
 
-# %% ../../nbs/api/plots/viewer.ipynb #ab1492df
-def view(pictures: Sequence[Sequence[Person]], title: str = "") -> go.Figure:
-    """The people of one picture or of several, in the camera's axes. Pointing at a joint shows its spread."""
-    pictures = [people for people in pictures if people] or [[]]
-    width = 2200 + _APART_MM * max(*(len(people) - 1 for people in pictures), 0)
-    scene = {
-        "xaxis": {"title": "x, right (mm)", "range": [-1100, width - 1100]},
-        "yaxis": {"title": "y, down (mm)", "range": [-1200, 1200]},
-        "zaxis": {"title": "z, away (mm)", "range": [-1100, 1100]},
-        "aspectratio": {"x": width / 2200, "y": 2400 / 2200, "z": 1},
+# %% ../../nbs/api/plots/viewer.ipynb #9a0183d1
+_REACH_MM = 1100  # from the pelvis, sideways and in depth
+_HEIGHT_MM = 1200  # up and down
+
+
+def _scene(people: int) -> dict:
+    """Axes with room for a row of `people`."""
+    right = _REACH_MM + _APART_MM * max(people - 1, 0)
+    aspect = (_REACH_MM + right) / (2 * _REACH_MM)
+    return {
+        "xaxis": {"title": "x, right (mm)", "range": [-_REACH_MM, right]},
+        "yaxis": {"title": "y, down (mm)", "range": [-_HEIGHT_MM, _HEIGHT_MM]},
+        "zaxis": {"title": "z, away (mm)", "range": [-_REACH_MM, _REACH_MM]},
+        "aspectratio": {"x": aspect, "y": _HEIGHT_MM / _REACH_MM, "z": 1},
         "camera": {
             "up": {"x": 0, "y": -1, "z": 0},
             "center": {"x": 0, "y": 0.15, "z": 0},
-            "eye": {"x": 1.2, "y": -0.25, "z": -1.1 - width / 4400},
+            "eye": {"x": 1.2, "y": -0.25, "z": -1.1 - aspect / 2},
         },
         "dragmode": "orbit",
     }
-    layout = {"title": html.escape(title, quote=False), "scene": scene, "showlegend": False, "uirevision": True}
-    figure = go.Figure(_traces(pictures[0]), layout | {"height": 650, "margin": {"l": 0, "r": 0, "t": 50, "b": 20}})
+
+
+def _add_slider(figure: go.Figure, pictures: Sequence[Sequence[PersonLike]]) -> None:
+    figure.frames = [go.Frame(data=_traces(people), name=str(step)) for step, people in enumerate(pictures)]
+    jump = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
+    steps = [
+        {"label": str(people[0].frame), "method": "animate", "args": [[str(step)], jump]}
+        for step, people in enumerate(pictures)
+    ]
+    figure.update_layout(sliders=[{"steps": steps, "currentvalue": {"prefix": "frame "}}])
+
+
+def view(pictures: Sequence[Sequence[PersonLike]], title: str = "") -> go.Figure:
+    """The people of one picture or of several, in the camera's axes. Pointing at a joint shows its spread."""
+    pictures = [people for people in pictures if people] or [[]]
+    layout = {
+        "title": html.escape(title, quote=False),  # plotly reads tags in titles
+        "scene": _scene(max(map(len, pictures))),
+        "showlegend": False,
+        "uirevision": True,
+        "height": 650,
+        "margin": {"l": 0, "r": 0, "t": 50, "b": 20},
+    }
+    figure = go.Figure(_traces(pictures[0]), layout)
     if len(pictures) > 1:
-        figure.frames = [go.Frame(data=_traces(people), name=str(step)) for step, people in enumerate(pictures)]
-        jump = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
-        steps = [
-            {"label": str(people[0].frame), "method": "animate", "args": [[str(step)], jump]}
-            for step, people in enumerate(pictures)
-        ]
-        figure.update_layout(sliders=[{"steps": steps, "currentvalue": {"prefix": "frame "}}])
+        _add_slider(figure, pictures)
     return figure
 
-# %% ../../nbs/api/plots/viewer.ipynb #bdff338f
+# %% ../../nbs/api/plots/viewer.ipynb #e7fd4bd7
 MOST_PICTURES = 100
 _CONFIG = {"displaylogo": False, "showSendToCloud": False}
 
 
 @contextmanager
-def page_writer(path: Path, title: str) -> Iterator[Add]:
+def page_writer(path: Path, title: str) -> Iterator[AddFrame]:
     """Yield `add(frame)`, and write the view as one HTML file at the end."""
-    kept: list[list[Person]] = []
-    count, stride = 0, 1
+    kept: list[Sequence[PersonLike]] = []
+    count = 0  # of frames with people
+    stride = 1
 
-    def add(frame: Frame) -> None:
+    def add(frame: FrameLike) -> None:
         nonlocal kept, count, stride
-        if frame.people and count % stride == 0:
+        if not frame.people:
+            return
+        if count % stride == 0:
             kept.append(frame.people)
+        count += 1
         if len(kept) > MOST_PICTURES:
-            kept, stride = kept[::2], 2 * stride
-        count += bool(frame.people)
+            kept = kept[::2]
+            stride *= 2
 
     yield add
     plot = view(kept, title).to_html(full_html=False, auto_play=False, config=_CONFIG)

@@ -11,11 +11,12 @@ import os
 from shutil import rmtree
 from tempfile import mkdtemp
 
-# %% ../../nbs/api/support/notebooks.ipynb #a0cc5562
+# %% ../../nbs/api/support/notebooks.ipynb #22fcd591
 def in_test() -> bool:
     """Whether this is a test. If so, `data/` and `outputs/` move to a new temporary folder."""
     if not os.environ.get("IN_TEST"):
         return False
-    os.environ["DIFFPOSE_HOME"] = scratch = mkdtemp(prefix="diffpose-")
+    scratch = mkdtemp(prefix="diffpose-")
+    os.environ["DIFFPOSE_HOME"] = scratch
     atexit.register(rmtree, scratch, ignore_errors=True)
     return True

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Engine', 'paths_among']
 
-# %% ../../nbs/api/support/papermill_engine.ipynb #e5233d06
+# %% ../../nbs/api/support/papermill_engine.ipynb #ba66c119
 import os
 import sys
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,49 +20,61 @@ from traitlets.config import Config
 from .errors import InputError, check_choice
 from .files import home
 
-# %% ../../nbs/api/support/papermill_engine.ipynb #59994380
+# %% ../../nbs/api/support/papermill_engine.ipynb #f412aa24
+_USER_ERRORS = ("InputError", "OSError", "PermissionError")
+
+
+def _check_parameters(notebook: str, names: Collection[str]) -> None:
+    """Stop at a parameter that `notebook` does not have."""
+    from papermill.inspection import inspect_notebook  # it imports the engines, so not before they exist
+
+    known = inspect_notebook(notebook) if names else {}
+    try:
+        for name in names:
+            check_choice("parameter", name, known)
+    except InputError as error:
+        sys.exit(f"{notebook}: {error}")
+
+
 class Engine(NBClientEngine):
     """papermill's own engine, except that bad input stops it with one line."""
 
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> None:
-        from papermill.inspection import inspect_notebook  # it imports the engines, so not before they exist
-
         record = nb_man.nb.metadata.papermill
-        known = inspect_notebook(record["input_path"]) if record["parameters"] else {}
-        try:
-            for name in record["parameters"]:
-                check_choice("parameter", name, known)
-        except InputError as error:
-            sys.exit(f"{record['input_path']}: {error}")
+        _check_parameters(record["input_path"], record["parameters"])
         with TemporaryDirectory() as private:  # the kernel listens there, and not on a port that others can reach
             sockets = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
             options |= {"config": Config(KernelManager=sockets), "shutdown_kernel": "immediate"}
             super().execute_managed_notebook(nb_man, kernel_name, **options)
-        for output in (output for cell in nb_man.nb.cells for output in cell.get("outputs", [])):
-            if output.get("ename") in ("InputError", "OSError", "PermissionError"):
-                sys.exit(f"{record['input_path']}: {output['evalue']}")
+        for cell in nb_man.nb.cells:
+            for output in cell.get("outputs", []):
+                if output.get("ename") in _USER_ERRORS:
+                    sys.exit(f"{record['input_path']}: {output['evalue']}")
 
-# %% ../../nbs/api/support/papermill_engine.ipynb #bb12afb6
+# %% ../../nbs/api/support/papermill_engine.ipynb #3baf326a
 _ONE_VALUE = (
     "-f --parameters_file -y --parameters_yaml -b --parameters_base64 -k --kernel -l --language --engine --cwd "
     "--autosave-cell-every --stdout-file --stderr-file --log-level --start-timeout --execution-timeout"
 )
-_VALUES = dict.fromkeys(_ONE_VALUE.split(), 1) | dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 2)
+_VALUE_COUNTS = dict.fromkeys(_ONE_VALUE.split(), 1) | dict.fromkeys(
+    ["-p", "--parameters", "-r", "--parameters_raw"], 2
+)
 
 
 def paths_among(arguments: list[str]) -> list[str]:
     """The notebooks on a papermill command line."""
-    paths, rest = [], list(arguments)
+    paths = []
+    rest = list(arguments)
     while rest:
         word = rest.pop(0)
         if word == "-" or not word.startswith("-"):
             paths.append(word)
-        del rest[: _VALUES.get(word, 0)]
+        del rest[: _VALUE_COUNTS.get(word, 0)]
     return paths
 
-# %% ../../nbs/api/support/papermill_engine.ipynb #4fcde008
-def _complete(argv: list[str]) -> None:
+# %% ../../nbs/api/support/papermill_engine.ipynb #a4c3237f
+def _complete_command(argv: list[str]) -> None:
     paths = paths_among(argv[1:])
     if not paths or not (Path(paths[0]).resolve().parent / "api/support/papermill_engine.ipynb").exists():
         return
@@ -74,4 +87,4 @@ def _complete(argv: list[str]) -> None:
 
 
 if Path(sys.argv[0]).stem == "papermill":
-    _complete(sys.argv)
+    _complete_command(sys.argv)

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-# %% ../../nbs/api/support/progress.ipynb #c0cb594f
+# %% ../../nbs/api/support/progress.ipynb #e34cceb2
 class _Console:
     """Standard error, and under papermill the terminal too."""
 
@@ -43,5 +43,6 @@ def report(file: object, error: Exception) -> None:
 
 def progress(items: Iterable[Any] | None, label: str, disable: bool = False, **options: Any) -> tqdm:
     """A tqdm bar that appears once the work has taken a second."""
-    options |= {"disable": True} if disable else {}  # otherwise tqdm's own TQDM_DISABLE decides
+    if disable:  # otherwise tqdm's own TQDM_DISABLE decides
+        options["disable"] = True
     return tqdm(items, desc=label, file=_CONSOLE, delay=1, mininterval=1, ncols=100, **options)
