@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['NETWORKS', 'HEAD_SETTINGS', 'DATA_SETTINGS', 'PRESETS', 'Network', 'TransformerNetwork', 'PooledNetwork',
            'PeakNetwork', 'HeatmapNetwork', 'HeadSettings', 'DiffusionSettings', 'DDPMSettings', 'EnergySettings',
-           'Optimiser', 'Config', 'parse_changes', 'configure']
+           'MixtureSettings', 'CVAESettings', 'NormalizingFlowSettings', 'Optimiser', 'Config', 'parse_changes',
+           'configure']
 
 # %% ../nbs/api/config.ipynb #cc0d21cb
 import hashlib
@@ -110,11 +111,42 @@ class EnergySettings(DiffusionSettings):
         if self.draws < 2:
             raise InputError("The energy score compares draws with each other: draws must be at least 2.")
 
-# %% ../nbs/api/config.ipynb #2a55e59b
+# %% ../nbs/api/config.ipynb #d2cfc7e0
+@dataclass(frozen=True)
+class MixtureSettings(HeadSettings):
+    """A mixture density network."""
+
+    components: int = within(5, 1, 1024)
+    dirichlet_weight: float = within(1.0, 0, 1e6)  # the prior's concentration, less 1
+    isotropic: bool = True  # one deviation per component, and not one per coordinate
+
+
+@dataclass(frozen=True)
+class CVAESettings(HeadSettings):
+    """A conditional variational autoencoder."""
+
+    latent_size: int = within(256, 1, 8192)
+    kl_weight: float = within(0.1, 0, 1e6)  # against the mean squared error
+    prior_share: float = within(0.5, 0, 1)  # of that error, for poses decoded from the prior
+
+
+@dataclass(frozen=True)
+class NormalizingFlowSettings(HeadSettings):
+    """A conditional normalizing flow."""
+
+    couplings: int = within(8, 1, 64)
+    jitter_mm: float = within(3.0, 0, 100)  # added to the training poses
+    best_of_m_weight: float = within(1.0, 0, 1e6)
+    heatmap_weight: float = within(1.0, 0, 1e6)
+
+
 HEAD_SETTINGS: dict[str, type[HeadSettings]] = {
     "ddpm": DDPMSettings,
     "energy": EnergySettings,
     "flow": DiffusionSettings,
+    "mdn": MixtureSettings,
+    "cvae": CVAESettings,
+    "normalizing-flow": NormalizingFlowSettings,
 }
 
 # %% ../nbs/api/config.ipynb #cb254422
@@ -130,7 +162,7 @@ class Optimiser(Settings):
     weight_decay: float = within(0.0, 0, 10)
     average: float = within(0.995, 0, 1)  # of the running average of the weights; 0 keeps none
 
-# %% ../nbs/api/config.ipynb #97e6ecf4
+# %% ../nbs/api/config.ipynb #f976e69e
 DATA_SETTINGS = ("variety", "rendered_share")  # each data set says which of these it reads
 
 
@@ -147,6 +179,12 @@ class Config(Settings):
     network: Network = TransformerNetwork()
     head: HeadSettings = DDPMSettings()
     optimiser: Optimiser = Optimiser()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        reads_gaussians = isinstance(self.head, NormalizingFlowSettings) and self.head.heatmap_weight > 0
+        if reads_gaussians and self.network.embedding != "gaussians":
+            raise InputError("The flow's heatmap loss needs embedding=gaussians. Or set heatmap_weight=0.")
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its name, whichever component it belongs to."""
@@ -215,7 +253,7 @@ _FAST = Config(
     optimiser=Optimiser("muon", 2000, batch_size=256, learning_rate=4e-3, decay=True, weight_decay=0.01, average=0),
 )
 
-# %% ../nbs/api/config.ipynb #41d997c9
+# %% ../nbs/api/config.ipynb #0ac8fd01
 _ONE_STEP = _FAST.change(sampling_steps=1, attention_layers=0, blocks=3)
 _HOUR = _ONE_STEP.change(
     preset="fast-hour", embedding_blocks=3, embedding_width=384, batch_size=1024, steps=9000, variety=0.7
@@ -234,7 +272,18 @@ _SHIPPED = _ONE_STEP.change(
 )
 _TUNED = _SHIPPED.change(preset="shipped-tuned", steps=1500, learning_rate=1e-3, rendered_share=0.3)
 
-PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _SHIPPED, _TUNED)}
+# %% ../nbs/api/config.ipynb #44df3c8f
+_MDN = Config(
+    preset="mdn",
+    calibrate=True,
+    network=PeakNetwork("peak"),
+    head=MixtureSettings("mdn", width=256, blocks=4, layer_norm=True),
+    optimiser=_FAST.optimiser,
+)
+_CVAE = _MDN.change(preset="cvae", kind="cvae", blocks=3, latent_size=32)
+_FLOW = _MDN.change(preset="normalizing-flow", kind="normalizing-flow", embedding="gaussians", candidates=32, blocks=3)
+
+PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _MDN, _CVAE, _FLOW, _SHIPPED, _TUNED)}
 
 # %% ../nbs/api/config.ipynb #d4e4b81a
 def parse_changes(text: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMBEDDINGS', 'HEADS', 'MAX_HYPOTHESES', 'Sampler', 'check_request', 'DiffPose']
 
-# %% ../../nbs/api/model/model.ipynb #8ce8e784
+# %% ../../nbs/api/model/model.ipynb #f48936b8
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
@@ -21,28 +21,36 @@ from ..candidates import Candidates, as_heatmaps, at_model_size, draw_candidates
 from ..config import Config
 from .acceleration import Graphed, accelerate, resolve_precision
 from .embeddings.baselines import Coordinates, ResNetEmbedding
+from .embeddings.gaussians import GaussianEmbedding
 from .embeddings.pooled import PooledEmbedding
 from .embeddings.transformer import TransformerEmbedding
 from .heads.base import Head
+from .heads.cvae import CVAE
 from .heads.ddpm import DDPM
 from .heads.energy import EnergyDiffusion
 from .heads.flow_matching import FlowMatching
+from .heads.mdn import MixtureDensity
+from .heads.normalizing_flow import NormalizingFlow
 from ..observation import Observation
 from ..skeleton import LAYOUTS
 from ..support.errors import InputError, check_choice
 
-# %% ../../nbs/api/model/model.ipynb #56cb9bcc
+# %% ../../nbs/api/model/model.ipynb #3fedc5b6
 EMBEDDINGS: dict[str, Any] = {
     "transformer": TransformerEmbedding,
     "pooled": PooledEmbedding,
     "peak": Coordinates,
     "concatenation": Coordinates,
+    "gaussians": GaussianEmbedding,
     "resnet": ResNetEmbedding,
 }
 HEADS: dict[str, Callable[[Any, int], Head]] = {
     "ddpm": DDPM,
     "energy": EnergyDiffusion,
     "flow": FlowMatching,
+    "mdn": MixtureDensity,
+    "cvae": CVAE,
+    "normalizing-flow": NormalizingFlow,
 }
 
 # %% ../../nbs/api/model/model.ipynb #5259ede1

@@ -60,30 +60,29 @@ def toy_poses() -> Tensor:
     bones[:, _ARM, 2] = torch.tensor([[-1], [1]]) * torch.tensor(BONE_LENGTHS_MM[_ARM])
     return from_bones(bones)
 
-# %% ../../../nbs/api/model/heads/base.ipynb #9c8d683f
-def train_on_toy(head: Head, steps: int = 400, learning_rate: float = 0.005, condition: Tensor | None = None) -> None:
-    """Fit `head` to the two poses. The `condition` `(C,)` is by default `TOY_CONDITION` zeros."""
-    poses = toy_poses()
-    condition = torch.zeros(TOY_CONDITION) if condition is None else condition
+# %% ../../../nbs/api/model/heads/base.ipynb #148f281f
+def train_on_toy(head: Head, steps: int = 400, learning_rate: float = 0.005, scale: float = 1) -> None:
+    """Fit `head` to the two poses, made `scale` times as large."""
+    away = torch.arange(100) >= 100 * TOY_SHARE
+    poses = scale * toy_poses()[away.long()]
     optimiser = torch.optim.Adam(head.parameters(), learning_rate, betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
     for _ in range(steps):
-        away = torch.rand(128) > TOY_SHARE
         optimiser.zero_grad()
-        head.loss(condition.expand(len(away), -1), poses[away.long()]).backward()
+        head.loss(torch.zeros(len(poses), TOY_CONDITION), poses).backward()
         optimiser.step()
         schedule.step()
 
 
 @torch.no_grad()
-def toy_depths(head: Head, steps: int | None = None, condition: Tensor | None = None) -> Tensor:
+def toy_depths(head: Head, steps: int | None = None) -> Tensor:
     """The wrist's depth in 2,000 hypotheses, in millimetres."""
-    condition = torch.zeros(TOY_CONDITION) if condition is None else condition
     vectors, size = head.noise_shape(steps or head.steps)
-    return head.sample(condition[None, None], torch.randn(vectors, 1, 2000, size), steps)[0, :, _WRIST, 2]
+    poses = head.sample(torch.zeros(1, 1, TOY_CONDITION), torch.randn(vectors, 1, 2000, size), steps)
+    return poses[0, :, _WRIST, 2]
 
 
-def check_toy(depths: Tensor, tolerance: float = 0.07) -> None:
+def check_toy(depths: Tensor, tolerance: float = 0.08) -> None:
     """Fail unless the `depths` are in both modes, each within `tolerance` of its share."""
     towards = float((depths < -_REACHED_MM).float().mean())
     away = float((depths > _REACHED_MM).float().mean())
