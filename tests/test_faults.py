@@ -22,14 +22,15 @@ from diffpose.evaluation import Scoring, evaluate
 from diffpose.support.errors import InputError
 from diffpose.support.files import claimed
 from diffpose.training.loop import train
-from diffpose.training.runs import finished_runs, run_for
+from diffpose.training.runs import current_names, finished_runs, run_for
 
 STEPS = 300 * KILLS
 TRAIN = ["train", "--steps", STEPS, "--changes", TINY]
 
 
 def same_weights(one, other):
-    one, other = load_file(one), load_file(other)
+    one = current_names(load_file(one))
+    other = current_names(load_file(other))
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
 
 

@@ -79,10 +79,12 @@ def test_any_body_is_scored_in_millimetres_and_refused_in_other_units(seed, size
     hypotheses = size * poses(seed, 3, 5, scatter=20)  # from a newborn to 2.2 m
     truth = size * poses(seed + 1, 3, scatter=20)
     assert score(hypotheses, truth)["mpjpe"].between(10 * size, 100 * size).all()
-    for name, wrong in [("hypotheses", hypotheses), ("truth", truth)]:
-        wrong[example] /= unit_mm
-        with pytest.raises(InputError, match=f"{name} must be in millimetres.*example {example}"):
-            score(hypotheses, truth)
+    with pytest.raises(InputError, match="hypotheses must be in millimetres"):
+        score(hypotheses / 1000, truth)
+    hypotheses[example] /= unit_mm
+    truth[example] /= unit_mm
+    with pytest.raises(InputError, match=f"truth must be in millimetres.*example {example}"):
+        score(hypotheses, truth)
 
 
 @given(seeds)

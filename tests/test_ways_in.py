@@ -36,7 +36,7 @@ def test_papermill_trains_and_evaluates_with_no_output_path(home):
     assert "WARNING" not in output and "ERROR" not in output, output
     (folder,) = home.glob("outputs/fast-demo-seed3-*")
     assert json.loads((folder / "config.json").read_text())["seed"] == 3
-    assert diffpose.load(folder).config.network.width == 32
+    assert diffpose.load(folder).config.head.width == 32
 
     status, output = in_a_terminal("nbs/evaluate.ipynb", "-p", "frames", 20)
     assert status == 0 and f"Figures: {folder}" in output, output

@@ -116,20 +116,27 @@ def distribution_scores(hypotheses: Tensor, truth: Tensor) -> dict[str, Tensor]:
     median_error = (geometric_median(hypotheses) - truth).norm(dim=-1).mean(-1)
     return {"median_mpjpe": median_error, "energy": energy_score(hypotheses, truth)}
 
-# %% ../../nbs/api/metrics.ipynb #bf5fb269
+# %% ../../nbs/api/metrics.ipynb #fc891758
 MIN_SKELETON_MM = 700
+_LIKE_METRES = 1 / 500  # of the truth's size, or less
 
 
-def _check_millimetres(name: str, poses: Tensor) -> None:
-    """Refuse any of `poses` `(B, 17, 3)` that is too small for a person. A single point has no unit."""
-    skeletons = to_bones(poses.float()).norm(dim=-1).sum(-1)
-    too_small = (skeletons > 0) & (skeletons < MIN_SKELETON_MM)
+def _skeleton_lengths(poses: Tensor) -> Tensor:
+    return to_bones(poses.float()).norm(dim=-1).sum(-1)
+
+
+def _check_millimetres(hypotheses: Tensor, truth: Tensor) -> None:
+    true_lengths = _skeleton_lengths(truth)
+    too_small = true_lengths < MIN_SKELETON_MM
     if too_small.any():
         example = int(too_small.nonzero()[0])
         raise InputError(
-            f"The {name} must be in millimetres, but the bones of example {example} add up to "
-            f"{skeletons[example]:.3g}, and an adult's to about 4,100. Multiply metres by 1000, or centimetres by 10."
+            f"The truth must be in millimetres, but the bones of example {example} add up to "
+            f"{true_lengths[example]:.3g}, and an adult's to 4,100. Multiply metres by 1000, or centimetres by 10."
         )
+    ratios = _skeleton_lengths(hypotheses[:, 0]) / true_lengths
+    if ((ratios > 0) & (ratios < _LIKE_METRES)).all():
+        raise InputError("The hypotheses must be in millimetres like the truth, not in metres. Multiply them by 1000.")
 
 
 def _check_poses(hypotheses: Tensor, truth: Tensor) -> None:
@@ -137,8 +144,7 @@ def _check_poses(hypotheses: Tensor, truth: Tensor) -> None:
     if hypotheses.shape[2:] != pose_shape or truth.shape != (len(hypotheses), *pose_shape) or not hypotheses.numel():
         shapes = f"{tuple(hypotheses.shape)} and {tuple(truth.shape)}"
         raise InputError(f"Hypotheses must have shape (B, M, 17, 3) and the truth (B, 17, 3), not {shapes}.")
-    _check_millimetres("truth", truth)
-    _check_millimetres("hypotheses", hypotheses[:, 0])  # an example's hypotheses share one unit
+    _check_millimetres(hypotheses, truth)
 
 # %% ../../nbs/api/metrics.ipynb #3dcbe3e5
 _POSES_AT_ONCE = 16_384  # so that the work stays in the processor's cache
