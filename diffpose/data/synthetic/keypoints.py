@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['missing_joints', 'simulate_keypoints']
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #79716b9e
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #7b0166f7
 from math import log
 
 import torch
@@ -15,54 +15,132 @@ from torch.nn.functional import normalize
 from .random import Random
 from .scenes import Scene
 from ...geometry import constant, head_axes, project, take, with_face
-from ...skeleton import LAYOUTS, UNION, mirrored
+from ...skeleton import JOINTS, LAYOUTS, UNION, indices, mirrored
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #4f8f76c1
-def _as_detectors_place_them(pose: Tensor, random: Random) -> Tensor:
-    points, up, head = with_face(pose), normalize(pose[:, 7], dim=-1), head_axes(pose)
-    width, lift = random.uniform(0.6, 1.1, 1), 25 * random.normal(1) * up
-    for hip in (0, 1, 4):
-        points[:, hip] = points[:, hip] * width + lift
-    shoulders, broad = (pose[:, 11] + pose[:, 14]) / 2, random.uniform(0.95, 1.25, 1)
-    for shoulder in (11, 14):
-        points[:, shoulder] = shoulders.lerp(points[:, shoulder], broad)
-    points[:, 7] = points[:, 7].lerp(pose[:, 8], random.uniform(-0.3, 0.9, 1).clamp_min(0))  # MPII has a thorax there
-    points[:, 8] = points[:, 8].lerp(shoulders, random.uniform(-0.5, 1.3, 1).clamp_max(1))
-    points[:, 10] += random.uniform(-20, 60, 1) * head[:, 1]
-    face = random.uniform(-10, 45, 1) * head[:, 1] + random.uniform(-5, 50, 1) * head[:, 2]
-    points[:, 9] += face
-    points[:, 17:] += face[:, None]
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #7ea72168
+_HIPS = indices(["pelvis", "right_hip", "left_hip"], UNION)
+_LEFT_SHOULDER, _RIGHT_SHOULDER = indices(["left_shoulder", "right_shoulder"], UNION)
+_SPINE, _THORAX, _NOSE, _HEAD = indices(["spine", "thorax", "nose", "head"], UNION)
+_EYES_AND_EARS = slice(len(JOINTS), None)
+
+_HIP_WIDTH = (0.6, 1.1)  # factors
+_SHOULDER_WIDTH = (0.95, 1.25)
+_HIP_RISE_STD_MM = 25
+_SPINE_TO_THORAX = (-0.3, 0.9)  # shares of the way; the clipping below makes 0 common here, and 1 in the next
+_THORAX_TO_SHOULDERS = (-0.5, 1.3)
+
+
+def _shift_hips(points: Tensor, random: Random) -> None:
+    width = random.uniform(*_HIP_WIDTH, 1)
+    rise = _HIP_RISE_STD_MM * random.normal(1) * normalize(points[:, _SPINE], dim=-1)
+    for joint in _HIPS:
+        points[:, joint] = points[:, joint] * width + rise
+
+
+def _shift_chest(points: Tensor, random: Random) -> None:
+    mid_shoulders = (points[:, _LEFT_SHOULDER] + points[:, _RIGHT_SHOULDER]) / 2
+    width = random.uniform(*_SHOULDER_WIDTH, 1)
+    for joint in (_LEFT_SHOULDER, _RIGHT_SHOULDER):
+        points[:, joint] = mid_shoulders.lerp(points[:, joint], width)
+    to_thorax = random.uniform(*_SPINE_TO_THORAX, 1).clamp_min(0)
+    points[:, _SPINE] = points[:, _SPINE].lerp(points[:, _THORAX], to_thorax)
+    to_shoulders = random.uniform(*_THORAX_TO_SHOULDERS, 1).clamp_max(1)
+    points[:, _THORAX] = points[:, _THORAX].lerp(mid_shoulders, to_shoulders)
+
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #7ffa3084
+_HEAD_RISE_MM = (-20, 60)
+_FACE_RISE_MM = (-10, 45)
+_FACE_FORWARD_MM = (-5, 50)
+
+
+def _shift_head(points: Tensor, axes: Tensor, random: Random) -> None:
+    _, up, forward = axes.unbind(1)
+    points[:, _HEAD] += random.uniform(*_HEAD_RISE_MM, 1) * up
+    face_shift = random.uniform(*_FACE_RISE_MM, 1) * up + random.uniform(*_FACE_FORWARD_MM, 1) * forward
+    points[:, _NOSE] += face_shift
+    points[:, _EYES_AND_EARS] += face_shift[:, None]
+
+
+def _in_random_convention(pose: Tensor, random: Random) -> Tensor:
+    """The 21 joints `(B, 21, 3)`, where some detector would place them."""
+    points = with_face(pose)  # a copy, which the shifts change in place
+    _shift_hips(points, random)
+    _shift_chest(points, random)
+    _shift_head(points, head_axes(pose), random)
     return points
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #13c84c2f
-_LAYOUTS = ("coco17", "h36m17", "mpii16", "body25", "halpe26", "mediapipe33", "coco17")  # COCO's is the commonest
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #c5d48c54
+_CUT_CHANCE = 0.2
+_BOTTOM_EDGE_CHANCE = 0.7  # otherwise the edge runs any way
+_KEPT_SHARE = (0.25, 1)  # of the body's extent across the edge
+_NO_LEGS_CHANCE = 0.04
+_DOWN = (0, 1)
+_BELOW_HIPS = tuple(joint.endswith(("knee", "ankle")) for joint in UNION)
+
+
+def _cut_off(points: Tensor, random: Random) -> Tensor:
+    at_bottom = random.chance(_BOTTOM_EDGE_CHANCE, 1, 1)
+    outward = torch.where(at_bottom, constant(_DOWN, points.device), random.normal(1, 2))
+    reach = (points * outward).sum(-1)
+    edge = torch.lerp(reach.amin(1, keepdim=True), reach.amax(1, keepdim=True), random.uniform(*_KEPT_SHARE, 1))
+    beyond_edge = (reach > edge) & random.chance(_CUT_CHANCE, 1)
+    without_legs = constant(_BELOW_HIPS, points.device) & random.chance(_NO_LEGS_CHANCE, 1)
+    return beyond_edge | without_legs
+
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #861ba01a
+_DROPOUT_CHANCE = 0.4  # per person
+_MAX_DROPOUT_RATE = 0.4
+_LAYOUTS = ("coco17", "h36m17", "mpii16", "body25", "halpe26", "mediapipe33", "coco17")
 _IN_LAYOUT = tuple(tuple(joint in LAYOUTS[name] for joint in UNION) for name in _LAYOUTS)
-_BEYOND_HIPS = tuple(joint.endswith(("knee", "ankle")) for joint in UNION)
+
+
+def _dropped(random: Random) -> Tensor:
+    rate = _MAX_DROPOUT_RATE * random.uniform(0, 1, 1) ** 2
+    affected = random.chance(_DROPOUT_CHANCE, 1)
+    return random.chance(rate * affected, len(UNION))
 
 
 def missing_joints(points: Tensor, random: Random) -> Tensor:
-    """Which of `points` `(B, 21, 2)` are unknown: outside a layout, beyond the frame's edge, or dropped."""
-    count, device = len(UNION), points.device
-    outward = torch.where(
-        random.chance(0.7, 1, 1), constant((0.0, 1.0), device), random.normal(1, 2)
-    )  # mostly downwards
-    reach = (points * outward).sum(-1)
-    edge = reach.amin(1, keepdim=True).lerp(reach.amax(1, keepdim=True), random.uniform(0.25, 1, 1))
-    cut = ((reach > edge) & random.chance(0.2, 1)) | (constant(_BEYOND_HIPS, device) & random.chance(0.04, 1))
-    dropped = random.chance(0.4 * random.uniform(0, 1, 1) ** 2 * random.chance(0.4, 1), count)
-    return ~constant(_IN_LAYOUT, device)[random.below(len(_IN_LAYOUT))] | cut | dropped
+    """Which of `points` `(B, 21, 2)` are missing, `(B, 21)`."""
+    cut_off = _cut_off(points, random)
+    dropped = _dropped(random)
+    in_layout = constant(_IN_LAYOUT, points.device)[random.below(len(_LAYOUTS))]
+    return ~in_layout | cut_off | dropped
+
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #866baf2d
+_DIFFICULTY_SKEW = 4
+_BASE_NOISE_MM = (5, 22)
+_DIFFICULT_NOISE_MM = 90
+_BASE_SWAP_CHANCE = 0.002
+_DIFFICULT_SWAP_CHANCE = 0.1
 
 
-def simulate_keypoints(scene: Scene, random: Random, complete: bool = False) -> tuple[Tensor, Tensor]:
-    """Keypoints `(B, 21, 2)` at some scale, and their scores `(B, 21)`. Unless `complete`, some score 0."""
-    count = len(UNION)
-    placed = _as_detectors_place_them(scene.pose, random)
-    points = project(placed, scene.pelvis) * scene.pelvis[:, None, 2:]  # in millimetres at the pelvis's depth
-    doubt = random.uniform(0, 1, count) ** 4 * random.uniform(0, 1, 1)
-    noise_mm = random.uniform(log(5), log(22), 1).exp() + 90 * doubt**2
-    swapped = random.chance(0.002 + 0.1 * doubt**2, count)
+def _add_errors(points: Tensor, difficulty: Tensor, random: Random) -> Tensor:
+    least, most = _BASE_NOISE_MM
+    noise_mm = random.uniform(log(least), log(most), 1).exp() + _DIFFICULT_NOISE_MM * difficulty**2
+    swapped = random.chance(_BASE_SWAP_CHANCE + _DIFFICULT_SWAP_CHANCE * difficulty**2, len(UNION))
     points = torch.where(swapped[..., None], take(points, 1, mirrored(UNION)), points)
-    points = points + noise_mm[..., None] * random.normal(count, 2)
-    scores = ((1 - doubt) * random.uniform(0.65, 1.05, 1) + 0.04 * random.normal(count)).clamp(0.02, 1)
-    scores = torch.where(random.chance(0.35, 1), 1, scores)  # many users give none
-    return points, scores if complete else scores * ~missing_joints(points, random)
+    return points + noise_mm[..., None] * random.normal(len(UNION), 2)
+
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #cbefc232
+_SCORE_SCALE = (0.65, 1.05)
+_SCORE_NOISE_STD = 0.04
+_MIN_SCORE = 0.02  # 0 would mean missing
+_NO_SCORES_CHANCE = 0.35
+
+
+def _scores(difficulty: Tensor, random: Random) -> Tensor:
+    scores = (1 - difficulty) * random.uniform(*_SCORE_SCALE, 1) + _SCORE_NOISE_STD * random.normal(len(UNION))
+    return torch.where(random.chance(_NO_SCORES_CHANCE, 1), 1, scores.clamp(_MIN_SCORE, 1))
+
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #3917c2d9
+def simulate_keypoints(scene: Scene, random: Random, complete: bool = False) -> tuple[Tensor, Tensor]:
+    """Keypoints `(B, 21, 2)`, in millimetres at the person, and scores `(B, 21)`. Unless `complete`, some score 0."""
+    depth = scene.pelvis[:, None, 2:]
+    points = project(_in_random_convention(scene.pose, random), scene.pelvis) * depth
+    difficulty = random.uniform(0, 1, len(UNION)) ** _DIFFICULTY_SKEW * random.uniform(0, 1, 1)
+    points = _add_errors(points, difficulty, random)
+    scores = _scores(difficulty, random)
+    if complete:
+        return points, scores
+    return points, scores * ~missing_joints(points, random)
