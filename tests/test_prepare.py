@@ -16,8 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from licensed_fixtures import StandIn, grey, write_3dhp, write_h36m
 
-from diffpose.data import h36m
-from diffpose.data.licensed import open_licensed
+from diffpose.data.licensed import h36m, open_licensed
 from diffpose.data.licensed.preparation import prepare
 from diffpose.support.errors import InputError
 
@@ -139,6 +138,7 @@ def test_only_new_corrected_or_damaged_recordings_are_redone(small):
     assert contents(store) == before
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_store_and_a_second_process_is_kept_out(tmp_path):
     small = write_h36m(tmp_path / "source", ["S9"], h36m.ACTIONS[: 2 * KILLS], h36m.CAMERAS[: 1 + KILLS // 7])
     store, chance = tmp_path / "store", random.Random(0)

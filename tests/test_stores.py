@@ -15,9 +15,8 @@ import tables
 import torch
 from licensed_fixtures import write_authors_file
 
-from diffpose.data import h36m
 from diffpose.data.dataset import Request
-from diffpose.data.licensed import open_licensed
+from diffpose.data.licensed import h36m, open_licensed
 from diffpose.support.errors import InputError
 
 LISTED = b"/S9/Eating 1.54138969/8.jpg\n"

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['TITLES', 'store_path', 'Licensed', 'open_licensed']
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #22d468fd
+# %% ../../../nbs/api/data/licensed/opening.ipynb #4a0fec2d
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def store_path(name: str, path: str | Path | None = None) -> Path:
     check_choice("data set", name, TITLES)
     return locate(path) if path else home() / "data" / name
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #cfd369ee
+# %% ../../../nbs/api/data/licensed/opening.ipynb #f1838bc9
 def _read(table: Table, rows: np.ndarray) -> tuple[Tensor, Tensor]:
     found = table.read(rows)
     return torch.from_numpy(found["heatmaps"]), torch.from_numpy(found["pose"].copy())
@@ -46,7 +47,8 @@ class _TableSplit(Split):
     """Some `rows` of a table, scored by the protocols that `choose` finds in their labels."""
 
     def __init__(self, source: Table, rows: np.ndarray, choose: Callable[[pd.DataFrame], list[Protocol]]) -> None:
-        self._source, self._rows = source, rows
+        self._source = source
+        self._rows = rows
         self.table = source.labels(rows)
         names = self.table[[*LABELS, "frame"]].astype(str).to_numpy()
         self.table.insert(0, "id", ["/".join(filter(None, name)) for name in names])
@@ -59,7 +61,7 @@ class _TableSplit(Split):
     def protocols(self) -> list[Protocol]:
         return self._protocols
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #e0be0407
+# %% ../../../nbs/api/data/licensed/opening.ipynb #307afc0d
 def _rows_of(table: Table, subject: str) -> range:
     def subject_at(row: int) -> str:
         return table.labels(np.array([row]))["subject"][0]
@@ -67,8 +69,16 @@ def _rows_of(table: Table, subject: str) -> range:
     rows = range(len(table))
     return rows[bisect_left(rows, subject, key=subject_at) : bisect_right(rows, subject, key=subject_at)]
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #7acd3013
-_PIECE_ROWS, _READERS = 64, 4
+
+def _held_out_rows(train: Table) -> list[int]:
+    rows = [row for subject in VALIDATION_SUBJECTS for row in _rows_of(train, subject)]
+    if not rows:
+        raise InputError(f"Validation needs Human3.6M's {' or '.join(VALIDATION_SUBJECTS)}, and neither is here.")
+    return rows
+
+# %% ../../../nbs/api/data/licensed/opening.ipynb #78dc69ec
+_PIECE_ROWS = 64
+_READERS = 4
 _CPU_ROWS = 8  # on a CPU, this few at a time stay in the cache
 
 
@@ -79,17 +89,38 @@ def _stream(table: Table, rows: np.ndarray, device: torch.device) -> Iterator[tu
         for start in range(0, len(pieces), _READERS):
             for heatmaps, poses in readers.map(partial(_read, table), pieces[start : start + _READERS]):
                 if device.type == "cuda":  # a copy from pinned memory does not wait for the training step
-                    heatmaps, poses = heatmaps.contiguous().pin_memory(), poses.pin_memory()
+                    heatmaps = heatmaps.contiguous().pin_memory()
+                    poses = poses.pin_memory()
                     yield heatmaps.to(device, non_blocking=True).float(), poses.to(device, non_blocking=True)
                 else:
                     for few, their_poses in zip(heatmaps.split(_CPU_ROWS), poses.split(_CPU_ROWS)):
                         yield few.to(device).float(), their_poses.to(device)
 
-# %% ../../../nbs/api/data/licensed/opening.ipynb #6329bb14
+# %% ../../../nbs/api/data/licensed/opening.ipynb #45c5e2f6
+def _collect(pieces: Iterator[Batch], count: int) -> Batch:
+    """`count` examples, written in place as they come, so that memory holds them only once."""
+
+    def allocate(like: Tensor) -> Tensor:
+        return like.new_empty(count, *like.shape[1:])
+
+    first = next(pieces)
+    batch = Batch(first.observation.map(allocate), allocate(first.pose))
+    wholes = [*batch.observation.tensors(), batch.pose]
+    done = 0
+    for observation, pose in chain([first], pieces):
+        for whole, part in zip(wholes, [*observation.tensors(), pose]):
+            whole[done : done + len(pose)] = part
+        done += len(pose)
+    return batch
+
+# %% ../../../nbs/api/data/licensed/opening.ipynb #0880a9be
+_FINGERPRINT_ROWS = 64
+
+
 def _fingerprint(source: Store | AuthorsFile, validation: bool) -> str:
     digest = hashlib.sha256(f"{source.identity} {validation}".encode())
     for table in source.tables.values():
-        rows = np.linspace(0, len(table) - 1, min(64, len(table))).astype(int)
+        rows = np.linspace(0, len(table) - 1, min(_FINGERPRINT_ROWS, len(table))).astype(int)
         digest.update(str(len(table)).encode() + (table.read(rows).tobytes() if len(rows) else b""))
     return digest.hexdigest()[:16]
 
@@ -98,16 +129,17 @@ class Licensed(Dataset):
     """Human3.6M or MPI-INF-3DHP. `open_licensed` makes one."""
 
     def __init__(self, source: Store | AuthorsFile, validation: bool, frame_list: Path | None) -> None:
-        self.name, self.detector, self.fingerprint = source.dataset, source.detector, _fingerprint(source, validation)
+        self.name = source.dataset
+        self.detector = source.detector
+        self.fingerprint = _fingerprint(source, validation)
         gaps = " and ".join(split for split, missing in source.missing.items() if missing)
         warning = f"; its {gaps} data are INCOMPLETE, so this is not the published benchmark" if gaps else ""
         self.note = f"{TITLES[self.name]}: real images and 3D labels, with heatmaps from {self.detector}{warning}."
 
-        self._tables, self._frame_list = source.tables, frame_list
+        self._tables = source.tables
+        self._frame_list = frame_list
         train = self._tables["train"]
-        held_out = [row for subject in VALIDATION_SUBJECTS if validation for row in _rows_of(train, subject)]
-        if validation and not held_out:
-            raise InputError(f"Validation needs Human3.6M's {' or '.join(VALIDATION_SUBJECTS)}, and neither is here.")
+        held_out = _held_out_rows(train) if validation else []
         self._validation_rows = np.array(held_out[::STRIDE], int)
         self._training_rows = np.delete(np.arange(len(train)), held_out)
         self._splits: dict[str, Split | None] = {}
@@ -118,19 +150,7 @@ class Licensed(Dataset):
             raise InputError(f"{TITLES[self.name]} has no training examples here. {advice}.")
         chosen = torch.randint(len(self._training_rows), (count,), generator=generator, device=generator.device)
         pieces = _stream(self._tables["train"], self._training_rows[chosen.cpu().numpy()], generator.device)
-        batch = None
-        done = 0
-        for heatmaps, poses in pieces:  # written in place, so that memory holds the result only once
-            seen = request.from_heatmaps(heatmaps, generator)
-            if batch is None:
-                batch = Batch(
-                    seen.map(lambda part: part.new_empty(count, *part.shape[1:])), poses.new_empty(count, 17, 3)
-                )
-            for whole, part in zip([*batch.observation.tensors(), batch.pose], [*seen.tensors(), poses]):
-                whole[done : done + len(part)] = part
-            done += len(poses)
-        assert batch is not None
-        return batch
+        return _collect((Batch(request.from_heatmaps(maps, generator), poses) for maps, poses in pieces), count)
 
     def split(self, name: str) -> Split | None:
         check_choice("split", name, ("val", "test"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AuthorsTable', 'AuthorsFile']
 
-# %% ../../../nbs/api/data/licensed/authors.ipynb #dd432234
+# %% ../../../nbs/api/data/licensed/authors.ipynb #45d84c9b
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ import pandas as pd
 import torch
 
 from .store import ROW, StoreTable, Table
+from ...skeleton import JOINTS
 from ...support.errors import reading, require
 from ...support.progress import progress
 
-# %% ../../../nbs/api/data/licensed/authors.ipynb #6fcfc83a
+# %% ../../../nbs/api/data/licensed/authors.ipynb #6ff2dbad
 _KIND = "one of the authors' HDF5 files"
+_LABEL_ROWS = 256  # read at a time, with their heatmaps: 32 MiB
 _TEXT = {"subject": "subject", "action": "action", "take": "subaction", "camera": "cam"}  # our names for theirs
 
 
@@ -26,11 +28,15 @@ class AuthorsTable(Table):
     """One table of an authors' file. h5py lets one thread at a time into the file."""
 
     def __init__(self, path: Path, table: Any, pose_column: str) -> None:
-        self._path, self._table, self._pose_column, self._length = path, table, pose_column, len(table)
+        self._path = path
+        self._table = table
+        self._pose_column = pose_column
+        self._length = len(table)
         self._h5py = require("h5py", "paper")
         if table.dtype.itemsize != table.id.get_type().get_size():
             raise ValueError("its columns have unusual types")
-        if (shape := table.dtype["heatmap"].shape) != ROW["heatmaps"].shape:
+        shape = table.dtype["heatmap"].shape
+        if shape != ROW["heatmaps"].shape:
             raise ValueError(f"its heatmaps have the shape {shape}, not {ROW['heatmaps'].shape}")
 
     def __len__(self) -> int:
@@ -38,8 +44,11 @@ class AuthorsTable(Table):
 
     def _rows(self, rows: np.ndarray) -> np.ndarray:
         """Whole rows, in the file's own type: h5py cannot convert PyTables' arrays of booleans."""
-        found, dataset = np.empty(len(rows), self._table.dtype), self._table.id
-        in_file, in_memory, stored = dataset.get_space(), self._h5py.h5s.create_simple((1,)), dataset.get_type()
+        found = np.empty(len(rows), self._table.dtype)
+        dataset = self._table.id
+        in_file = dataset.get_space()
+        in_memory = self._h5py.h5s.create_simple((1,))
+        stored = dataset.get_type()
         for target, row in zip(found[:, None], rows):
             in_file.select_hyperslab((row,), (1,))
             dataset.read(in_memory, in_file, target, stored)
@@ -49,8 +58,9 @@ class AuthorsTable(Table):
         found = np.empty(len(rows), ROW)
         with reading(self._path, _KIND):
             theirs = self._rows(rows)
-            poses = theirs[self._pose_column].reshape(-1, 3, 17).swapaxes(1, 2)
-            found["heatmaps"], found["pose"] = theirs["heatmap"], poses - poses[:, :1]
+            poses = theirs[self._pose_column].reshape(-1, 3, len(JOINTS)).swapaxes(1, 2)
+            found["heatmaps"] = theirs["heatmap"]
+            found["pose"] = poses - poses[:, :1]
             peaks = torch.from_numpy(found["heatmaps"]).amax((1, 2, 3)).numpy()  # a NaN anywhere makes its peak NaN
             finite = np.isfinite(peaks) & np.isfinite(poses).all((1, 2))
             if not finite.all():
@@ -61,7 +71,7 @@ class AuthorsTable(Table):
         """Also the column "hard". Labels lie between the heatmaps, so this passes over all of those rows."""
         pieces = []
         with reading(self._path, _KIND):
-            for piece in progress(np.array_split(rows, len(rows) // 256 + 1), "Reading labels"):
+            for piece in progress(np.array_split(rows, len(rows) // _LABEL_ROWS + 1), "Reading labels"):
                 theirs = self._rows(piece)
                 text = {name: theirs[column].astype(str) for name, column in _TEXT.items()}
                 hard = theirs["hardsubset"].astype(bool).ravel()
@@ -69,7 +79,7 @@ class AuthorsTable(Table):
             labels = pd.concat(pieces, ignore_index=True)
             return labels.assign(take=labels["take"].replace("", "0").astype(int))
 
-# %% ../../../nbs/api/data/licensed/authors.ipynb #a6d963c7
+# %% ../../../nbs/api/data/licensed/authors.ipynb #2ce6178b
 class AuthorsFile:
     """An authors' file, with the attributes of a `Store`."""
 
@@ -85,5 +95,6 @@ class AuthorsFile:
             for split in ("train", "test"):
                 if f"dataset/{split}set" in file:
                     self.tables[split] = AuthorsTable(path, file[f"dataset/{split}set"], pose_column)
-        self.detector = self.identity = detector
+        self.detector = detector
+        self.identity = detector
         self.missing: dict[str, list[str]] = {}

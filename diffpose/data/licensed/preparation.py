@@ -21,7 +21,7 @@ from ...support.errors import InputError
 from ...support.files import atomic, locate
 from ...support.progress import say
 
-# %% ../../../nbs/api/data/licensed/preparation.ipynb #3b9ccc8e
+# %% ../../../nbs/api/data/licensed/preparation.ipynb #669e383c
 _SURVEYS = {"h36m": survey_h36m, "3dhp": survey_3dhp}
 
 
@@ -29,7 +29,8 @@ def _survey(dataset: str, source: Path, allow_missing: bool) -> Survey:
     if not source.is_dir():
         raise InputError(f"{source} is not a folder.")
     survey = _SURVEYS[dataset](source)
-    if missing := "".join(f"\n  {line}" for lines in survey.missing.values() for line in lines):
+    missing = "".join(f"\n  {line}" for lines in survey.missing.values() for line in lines)
+    if missing:
         report = f"{source} lacks these parts of {TITLES[dataset]}:{missing}\n"
         if not survey.recordings:
             raise InputError(f"{report}Nothing usable is there. Name the folder that holds the subjects' folders.")

@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'PLAN', 'ROW', 'LABELS', 'Recording', 'Survey', 'boxes_around', 'check_labels', 'Table', 'StoreTable',
            'Store', 'write_store']
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #01586fa0
+# %% ../../../nbs/api/data/licensed/store.ipynb #26dad0b4
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -20,17 +20,18 @@ import numpy as np
 import pandas as pd
 
 from ...candidates import CELLS
+from ...skeleton import JOINTS, MPII
 from ...support.errors import InputError, reading
 from ...support.files import atomic, claimed, write_text
 from ...support.progress import progress, say
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #e335f25c
+# %% ../../../nbs/api/data/licensed/store.ipynb #45c9cb43
 FORMAT = 1
 PLAN = "store.json"
-ROW = np.dtype([("heatmaps", "<f2", (16, CELLS, CELLS)), ("pose", "<f4", (17, 3))])
+ROW = np.dtype([("heatmaps", "<f2", (len(MPII), CELLS, CELLS)), ("pose", "<f4", (len(JOINTS), 3))])
 LABELS = ["subject", "action", "take", "camera"]  # together they name a recording
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #ffc19e70
+# %% ../../../nbs/api/data/licensed/store.ipynb #868b2504
 @dataclass(frozen=True)
 class Recording:
     """The chosen frames of one take, seen by one camera."""
@@ -52,7 +53,9 @@ class Recording:
     def entry(self) -> dict[str, Any]:
         """Its line in the plan. The file is named after the labels too, so corrected labels get a new file."""
         labels = {name: getattr(self, name) for name in LABELS}
-        digest = hashlib.sha256(b"".join(a.astype("<f4").tobytes() for a in (self.frames, self.boxes, self.poses)))
+        digest = hashlib.sha256()
+        for array in (self.frames, self.boxes, self.poses):
+            digest.update(array.astype("<f4").tobytes())
         file = f"{self.name}-{digest.hexdigest()[:8]}.npy"
         return {"file": file, "split": self.split, **labels, "frames": self.frames.tolist()}
 
@@ -110,7 +113,7 @@ def _data_offset(file: Path, rows: int) -> int | None:
         return None
     return array.offset if (array.shape, array.dtype) == ((rows,), ROW) else None
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #a8c577ca
+# %% ../../../nbs/api/data/licensed/store.ipynb #1497bd34
 class StoreTable(Table):
     """The recordings `entries` of the store in `folder`, one after another."""
 
@@ -121,7 +124,8 @@ class StoreTable(Table):
         self._starts = np.cumsum([0, *(len(entry["frames"]) for entry in entries)])
         self._offsets = []
         for file, rows in zip(self._files, np.diff(self._starts)):
-            if (offset := _data_offset(file, rows)) is None:
+            offset = _data_offset(file, rows)
+            if offset is None:
                 raise InputError(f"{file} is truncated or damaged. Prepare the store again: only that file is redone.")
             self._offsets.append(offset)
 
@@ -143,7 +147,7 @@ class StoreTable(Table):
     def labels(self, rows: np.ndarray) -> pd.DataFrame:
         return self._labels.iloc[self._recordings(rows)].reset_index(drop=True).assign(frame=self._frames[rows])
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #83f02d27
+# %% ../../../nbs/api/data/licensed/store.ipynb #a51692f2
 def _read_plan(folder: Path) -> dict[str, Any]:
     with reading(folder / PLAN, "the plan of a heatmap store"):
         plan = json.loads((folder / PLAN).read_bytes())
@@ -161,7 +165,8 @@ class Store:
         plan = _read_plan(folder)
         with reading(folder, "a heatmap store"):
             entries = plan["recordings"]
-            if (done := sum((folder / entry["file"]).exists() for entry in entries)) < len(entries):
+            done = sum((folder / entry["file"]).exists() for entry in entries)
+            if done < len(entries):
                 raise InputError(
                     f"The store {folder} is unfinished: it has {done} of {len(entries)} recordings. "
                     "Run the same preparation again, and it resumes."
@@ -175,18 +180,31 @@ class Store:
                 for split in ("train", "test")
             }
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #ec1a52ca
+# %% ../../../nbs/api/data/licensed/store.ipynb #96d6ff00
 def _write_rows(path: Path, poses: np.ndarray, batches: Iterable[np.ndarray], count: Callable[[int], object]) -> None:
     with atomic(path) as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": ROW.descr, "fortran_order": False, "shape": (len(poses),)})
-        remaining = poses - poses[:, :1]
+        centred = poses - poses[:, :1]
+        written = 0
         for heatmaps in batches:
             rows = np.empty(len(heatmaps), ROW)
-            rows["heatmaps"], rows["pose"], remaining = heatmaps, remaining[: len(rows)], remaining[len(rows) :]
+            rows["heatmaps"] = heatmaps
+            rows["pose"] = centred[written : written + len(rows)]
             file.write(rows.tobytes())
+            written += len(rows)
             count(len(rows))
 
-# %% ../../../nbs/api/data/licensed/store.ipynb #7dcc49ad
+
+def _check_origin(folder: Path, origin: dict[str, str]) -> None:
+    """Refuse to add to a store that was made from another data set, or by another detector."""
+    if not (folder / PLAN).exists():
+        return
+    earlier = _read_plan(folder)
+    for key, value in origin.items():
+        if earlier.get(key) != value:
+            raise InputError(f"{folder} has the {key} {earlier.get(key)}, not {value}. Choose another folder.")
+
+# %% ../../../nbs/api/data/licensed/store.ipynb #d035dce2
 def write_store(
     folder: Path,
     survey: Survey,
@@ -199,11 +217,7 @@ def write_store(
     origin = {"dataset": dataset, "detector": detector, "weights_sha256": weights_sha256}
     entries = [recording.entry() for recording in survey.recordings]
     with claimed(folder):
-        if (folder / PLAN).exists():
-            earlier = _read_plan(folder)
-            for key, value in origin.items():
-                if earlier.get(key) != value:
-                    raise InputError(f"{folder} has the {key} {earlier.get(key)}, not {value}. Choose another folder.")
+        _check_origin(folder, origin)
         plan = {"format": FORMAT, **origin, "missing": survey.missing, "recordings": entries}
         write_text(folder / PLAN, json.dumps(plan))
 
