@@ -45,23 +45,47 @@ def asf_and_amc(motion, degrees=True, axis=(10, -20, 30)):
     return asf, amc
 
 
-def bvh(motion, order="ZXY", scale=1, z_up=False, positions=None, rename=str):
-    """`positions` gives every joint such channels: "whole" offsets, their "change", or whole with "no OFFSET"."""
+def _along_x(name):
+    """The turn that lays x along a bone, as rigs from Maya and game engines have it."""
+    if name not in BONES:
+        return Rotation.identity()
+    along = np.sign(BONES[name][1])
+    second = np.roll(along, 1)
+    return Rotation.from_matrix(np.stack([along, second, np.cross(along, second)], axis=1))
+
+
+def bvh(motion, order="ZXY", scale=1, z_up=False, positions=None, rename=str, path=0, along_x=False):
+    """`positions` gives every joint such channels: "whole" offsets, their "change", or whole with "no OFFSET".
+
+    The root follows `path`. With `along_x`, every bone rests along x, and the rest pose is no pose.
+    """
     world = Rotation.from_euler("x", 90 * z_up, degrees=True)
     columns = []
 
-    def node(name, offset):
+    def node(name, offset, parent_axes):
+        axes = _along_x(name) if along_x else world.inv()
         moving = bool(positions) or name == "root"
         channels = [f"{axis}position" for axis in "XYZ" * moving] + [f"{axis}rotation" for axis in order]
-        angles = (world * motion[name] * world.inv()).as_euler(order, degrees=True)
-        columns.extend([np.tile(offset * (positions != "change"), (len(angles), 1))] * moving + [angles])
-        end = world.apply(BONES[name][1]) * scale if name in BONES else np.zeros(3)
+        angles = (parent_axes.inv() * motion[name] * axes).as_euler(order, degrees=True)
+        if moving:
+            travel = path if name == "root" else 0
+            columns.append(np.tile(offset * (positions != "change"), (len(angles), 1)) + travel)
+        columns.append(angles)
+        end = axes.inv().apply(BONES[name][1]) * scale if name in BONES else np.zeros(3)
         at_rest = offset * (positions != "no OFFSET")
-        inside = "".join(node(child, end) for child in BONES if BONES[child][0] == name)
+        inside = "".join(node(child, end, axes) for child in BONES if BONES[child][0] == name)
         return (
             f"{'ROOT' if name == 'root' else 'JOINT'} {rename(name)}\n{{\nOFFSET {_numbers(at_rest)}\n"
             f"CHANNELS {len(channels)} {' '.join(channels)}\n{inside or f'End Site {{ OFFSET {_numbers(end)} }}'}\n}}\n"
         )
 
-    hierarchy, rows = node("root", np.zeros(3)), np.hstack(columns)
+    hierarchy = node("root", np.zeros(3), world.inv())
+    rows = np.hstack(columns)
     return f"HIERARCHY\n{hierarchy}MOTION\nFrames: {len(rows)}\nFrame Time: 0.066667\n" + "\n".join(map(_numbers, rows))
+
+
+def write_takes(folder, seeds):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        (folder / f"take{seed}.bvh").write_text(bvh(random_motion(seed)))
+    return folder

@@ -4,19 +4,21 @@ import re
 import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from threading import Thread
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from mocap_fixtures import NAMES, asf_and_amc, bvh, random_motion
+from mocap_fixtures import NAMES, asf_and_amc, bvh, random_motion, write_takes
 from scipy.spatial.transform import Rotation
 
-from diffpose.data import mocap
 from diffpose.data.catalogue import Data
+from diffpose.data.mocap import motion as mocap
 from diffpose.data.mocap.asf import read_amc
 from diffpose.data.mocap.bvh import read_bvh
+from diffpose.data.mocap.clips import extra_clips
 from diffpose.support.errors import InputError
 
 reuses_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -37,12 +39,12 @@ SAVED = {
 def from_amc(folder, asf, amc, saved=str.encode):
     (folder / "01.asf").write_bytes(saved(asf))
     (folder / "01_01.amc").write_bytes(saved(amc))
-    return read_amc(folder / "01_01.amc", folder / "01.asf")[1]
+    return read_amc(folder / "01_01.amc", folder / "01.asf").directions
 
 
 def from_bvh(folder, text, saved=str.encode):
     (folder / "take.bvh").write_bytes(saved(text))
-    return read_bvh(folder / "take.bvh")[1]
+    return read_bvh(folder / "take.bvh").directions
 
 
 def test_a_raised_knee_points_at_the_camera(tmp_path):
@@ -119,7 +121,9 @@ def test_a_joint_follows_its_position_channels(tmp_path):
         ("take.bvh", "Xrotation", "Xrot", "'XROT' is no kind of channel"),
         ("take.bvh", "0.066667", "0", "Frame Time must be above 0"),
         ("take.bvh", "Frames: 3.*", "Frames: 0\nFrame Time: 0.1\n", "must be above 0, not 0"),
-        ("take.bvh", "OFFSET 0 4 0", "OFFSET 4 0 0", "rest pose does not stand upright"),
+        ("take.bvh", r"0.066667\n0 ", "0.066667\nnan ", "position is not a finite number"),
+        ("take.bvh", "3 Zrotation", "2", "declares 46 channels, but its frames have 66"),
+        ("01_01.amc", ":DEGREES", ":SAMPLES-PER-SECOND 0", "must be above 0, not 0"),
     ],
 )
 def test_a_faulty_file_is_refused_with_its_name_and_the_cause(tmp_path, file, old, new, cause):
@@ -138,12 +142,115 @@ def test_utf_16_is_refused_with_a_hint(tmp_path):
         from_bvh(tmp_path, bvh(random_motion(0)), saved)
 
 
-@pytest.mark.parametrize("tilt", [0, 90])
-def test_motion_on_its_side_gets_a_warning(tmp_path, capsys, tilt):
-    motion = random_motion(0) | {"root": Rotation.from_euler("z", [[tilt]] * 3, degrees=True)}
-    (tmp_path / "take.bvh").write_text(bvh(motion, "ZYX"))
-    mocap.read_motion(tmp_path)
-    assert ("same up axis" in capsys.readouterr().err) == bool(tilt)
+THIGHS, SPINE = [1, 4], 6
+DOWN = 1  # our y
+
+
+def posture(roll, frames=9):
+    """The rest pose, turned by `roll` degrees about the axis that it faces along."""
+    roll = np.broadcast_to(roll, frames)[:, None]
+    return dict.fromkeys(NAMES, Rotation.identity(frames)) | {"root": Rotation.from_euler("z", roll, degrees=True)}
+
+
+def in_world(turn, motion, path, **options):
+    """A rig that rests along y, in a world whose up axis is y turned by `turn`."""
+    return bvh(motion | {"root": turn * motion["root"]}, "ZYX", path=turn.apply(path), **options)
+
+
+WORLDS = {"y": Rotation.identity(), "z": Rotation.from_euler("x", 90, degrees=True)}
+CARTWHEEL = np.array([0, 0, 0, 60, 120, 180, 240, 300, 360])
+CARTWHEEL_HEIGHTS = [17, 17, 17, 11, 15, 11, 15, 11, 17]  # a foot, a hand or the head is just above the floor
+CLIPS = {  # the roll, and the root's path with y up
+    "standing": (0, [30, 17, 40]),
+    "walking on a stage": (0, np.linspace([30, 50, 40], [30, 50, 140], 9)),
+    "lying": (80, [30, 13, 40]),
+    "cartwheel": (CARTWHEEL, np.column_stack([np.linspace(30, -60, 9), CARTWHEEL_HEIGHTS, np.full(9, 40)])),
+}
+
+
+@pytest.mark.parametrize("clip, world", [case for case in product(CLIPS, WORLDS) if case != ("lying", "z")])
+def test_up_comes_from_the_motion(tmp_path, clip, world):
+    roll, path = CLIPS[clip]
+    directions = from_bvh(tmp_path, in_world(WORLDS[world], posture(roll), path))
+    np.testing.assert_allclose(-directions[:, SPINE, DOWN], np.cos(np.radians(roll)), atol=1e-5)
+
+
+def test_lying_on_a_floor_that_the_rest_pose_contradicts_is_refused(tmp_path):
+    roll, path = CLIPS["lying"]
+    with pytest.raises(InputError, match="along y it rests; along z it touches the floor"):
+        from_bvh(tmp_path, in_world(WORLDS["z"], posture(roll), path))
+
+
+@pytest.mark.filterwarnings("ignore:Gimbal lock")
+def test_climbing_is_not_taken_for_walking_along_the_ladder(tmp_path):
+    ladder = [[30, height, 40] for height in (17, 17, 30, 45, 60, 75, 90, 105, 120)]
+    for along_x in (False, True):
+        directions = from_bvh(tmp_path, bvh(posture(0), path=ladder, along_x=along_x))
+        np.testing.assert_allclose(directions[:, THIGHS, DOWN], 1, atol=1e-5)
+
+
+def test_a_mixed_folder_is_judged_clip_by_clip_and_every_doubt_is_named(tmp_path):
+    folder = write_takes(tmp_path / "mixed", range(6))
+    alone = mocap.read_motion(folder).directions
+    (folder / "z.bvh").write_text(in_world(WORLDS["z"], posture(0), [30, 17, 40]))
+    mixed = mocap.read_motion(folder).directions
+    np.testing.assert_array_equal(mixed[: len(alone)], alone)
+    np.testing.assert_allclose(mixed[len(alone) :, SPINE, DOWN], -1, atol=1e-5)
+
+    for name in ("a", "b"):
+        (folder / f"{name}.bvh").write_text(in_world(WORLDS["z"], posture(0), [0, 0, 0]))
+    for _ in range(2):  # no cache hides it
+        with pytest.raises(InputError, match="2 of 9 clips.*\n.*a.bvh.*which way is up.*z-up.*\n.*b.bvh"):
+            mocap.read_motion(folder)
+    (folder / "a.bvh").rename(folder / "a_Z-up.bvh")
+    (folder / "b.bvh").rename(folder / "b.y-up.bvh")
+    motion = mocap.read_motion(folder)
+    for clip, spine in [("a_Z-up.bvh", -1), ("b.y-up.bvh", 0)]:
+        directions = motion.where(motion.table["clip"] == clip).directions
+        np.testing.assert_allclose(directions[:, SPINE, DOWN], spine, atol=1e-5)
+
+
+@reuses_folder
+@given(st.integers(0, 999), st.booleans())
+def test_a_rig_whose_bones_rest_along_x_gives_the_same_poses(tmp_path, seed, z_up):
+    motion = {name: turns**0.5 for name, turns in random_motion(seed, 9).items()}
+    path = np.linspace([30, 17, 40], [30, 17, 140], 9)
+    usual = from_bvh(tmp_path, bvh(motion, path=path))
+    other = from_bvh(tmp_path, bvh(motion, z_up=z_up, path=WORLDS["yz"[z_up]].apply(path), along_x=True))
+    np.testing.assert_allclose(other[..., DOWN], usual[..., DOWN], atol=0.02)
+    np.testing.assert_allclose(other @ other.swapaxes(1, 2), usual @ usual.swapaxes(1, 2), atol=0.03)
+
+
+LIMBS = ("femur", "tibia", "foot", "humerus", "radius", "hand")
+RIGS = {  # a pattern for sides, names for LIMBS, and other names
+    "makehuman": ("{part}.{S}", "upperleg01 lowerleg01 foot upperarm01 lowerarm01 wrist", {}),
+    "makehuman 1.0": ("{part}_{S}", "UpLeg LoLeg Foot UpArm LoArm Hand", {"lhipjoint": "__UpLeg_L"}),
+    "video2bvh": ("{Side}{part}", "UpLeg Leg Foot Arm ForeArm Hand", {"neck": "Neck", "head": "Neck1"}),
+}
+
+
+@pytest.mark.parametrize("rig", RIGS)
+def test_the_names_of_makehuman_and_video2bvh(tmp_path, rig):
+    pattern, parts, names = RIGS[rig]
+    for side in ("Left", "Right"):
+        for ours, part in zip(LIMBS, parts.split()):
+            names = names | {side[0].lower() + ours: pattern.format(Side=side, S=side[0], part=part)}
+    motion = random_motion(0)
+    renamed = bvh(motion, rename=lambda name: names.get(name, name))
+    np.testing.assert_array_equal(from_bvh(tmp_path, renamed), from_bvh(tmp_path, bvh(motion)))
+
+
+def test_times_are_true_seconds(tmp_path):
+    asf, amc = asf_and_amc(random_motion(0))
+    (tmp_path / "any.asf").write_text(asf)
+    (tmp_path / "02_01.amc").write_text(amc)
+    (tmp_path / "79_01.amc").write_text(amc)
+    (tmp_path / "79_02.amc").write_text(f":SAMPLES-PER-SECOND 100\n{amc}")
+    for name, seconds in [("02_02", ".0083333"), ("79_03", ".0083333"), ("79_04", ".0166667"), ("pal", "0.04")]:
+        (tmp_path / f"{name}.bvh").write_text(bvh(random_motion(0, 9)).replace("0.066667", seconds))
+    motion = mocap.read_motion(tmp_path)
+    steps = [motion.where(motion.table["clip"] == clip).times[1] for clip in motion.table["clip"].unique()]
+    assert steps == pytest.approx([8 / 120, 8 / 120, 8 / 60, 8 / 100, 8 / 60, 4 / 60, 2 / 25], rel=1e-4)
 
 
 @reuses_folder
@@ -209,4 +316,7 @@ def test_downloads_resume_and_keep_no_error_page(collection):
 def test_the_extra_clips_of_two_real_rigs(shared):
     motion = mocap.read_motion(shared / "mocap/cmu-extra-bvh.zip")
     assert len(motion.table) == 18_763 and motion.table["clip"].nunique() == 97
+    assert set(motion.clip_keys().values()) == set(extra_clips().index)
+    seconds = motion.table.assign(time=motion.times).groupby("clip")["time"].max()
+    assert seconds.filter(regex="salsa_01|01_01").tolist() == pytest.approx([37.4, 22.9], abs=0.1)  # as in AMASS
     assert motion.directions[:, 7, 1].median() < -0.9 < 0.8 < motion.directions[:, 2, 1].median()  # they stand

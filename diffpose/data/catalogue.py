@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DATASETS', 'Data']
 
-# %% ../../nbs/api/data/catalogue.ipynb #7abc2c71
+# %% ../../nbs/api/data/catalogue.ipynb #cae61777
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,13 +15,14 @@ from ..config import Config
 from .dataset import Dataset
 from .licensed import open_licensed
 from .mixture import Mixture
-from .mocap.motion import cmu_motion, read_motion, split_by_clip
+from .mocap.datasets import Benchmark, Mocap, split_collection
+from .mocap.motion import read_motion
 from .synthetic.prior import demo_motion
-from .synthetic.simulated import CMU_NOTE, Simulated
+from .synthetic.simulated import Simulated
 from ..support.errors import InputError, check_choice
 from ..support.files import home, locate
 
-# %% ../../nbs/api/data/catalogue.ipynb #7b5d6474
+# %% ../../nbs/api/data/catalogue.ipynb #9e14a58f
 _DEMO_NOTE = "Synthetic poses and simulated heatmaps. For real motion capture, use the data set cmu."
 
 
@@ -31,25 +32,31 @@ def _folder(data: "Data") -> Path:
     return Path(data.path)
 
 
+def _mocap(data: "Data", config: Config) -> Dataset:
+    motion = read_motion(_folder(data))
+    return Mocap(motion, split_collection(motion, data.record()["path"]), config.variety)
+
+
 def _licensed(data: "Data", _: Config) -> Dataset:
-    options: dict[str, Any] = {"detector": data.detector, "validation": data.validation, "frame_list": data.frame_list}
-    return open_licensed(data.name, data.path, **options)
+    return open_licensed(
+        data.name, data.path, detector=data.detector, validation=bool(data.validation), frame_list=data.frame_list
+    )
 
 
 DATASETS: dict[str, Callable[["Data", Config], Dataset]] = {
     "demo": lambda _, config: Simulated("demo", demo_motion(), _DEMO_NOTE, config.variety),
-    "cmu": lambda data, config: Simulated(
-        "cmu", cmu_motion(Path(data.path) if data.path else None), CMU_NOTE, config.variety
-    ),
-    "mocap": lambda data, config: Simulated(
-        "mocap", split_by_clip(read_motion(_folder(data))), "Simulated heatmaps on your motion.", config.variety
-    ),
+    "cmu": lambda data, config: Benchmark(Path(data.path) if data.path else None, config.variety),
+    "mocap": _mocap,
     "h36m": _licensed,
     "3dhp": _licensed,
     "wide": lambda data, config: Mixture(_folder(data), config.variety, config.rendered_share),
 }
 
-# %% ../../nbs/api/data/catalogue.ipynb #bbb43fc4
+# %% ../../nbs/api/data/catalogue.ipynb #b43215b8
+def _absolute(path: str | Path | None) -> str | None:
+    return str(locate(str(path)).resolve()) if path else None
+
+
 @dataclass(frozen=True)
 class Data:
     """Which data set, and where its files are."""
@@ -63,17 +70,19 @@ class Data:
     def resolved(self) -> "Data":
         """The same, checked, and with paths that hold from any folder."""
         check_choice("data set", self.name, DATASETS)
-        check_choice("value of validation", validation := str(self.validation).lower(), ["true", "false"])
-        path, frames = (str(locate(str(given)).resolve()) if given else None for given in (self.path, self.frame_list))
+        validation = str(self.validation).lower()  # papermill passes "true" as text
+        check_choice("value of validation", validation, ["true", "false"])
+        path = _absolute(self.path)
         if path and self.name == "demo":
             raise InputError(f"{path}: the data set demo reads no files. Say which data set this is: cmu, mocap, …")
-        return replace(self, path=path, frame_list=frames, validation=validation == "true")
+        return replace(self, path=path, frame_list=_absolute(self.frame_list), validation=validation == "true")
 
     def record(self) -> dict[str, Any]:
         """The fields, for a run's settings. A path inside the project is relative, so the project can be moved."""
         data = self.resolved()
-        inside = data.path and Path(data.path).is_relative_to(home())
-        return asdict(replace(data, path=Path(str(data.path)).relative_to(home()).as_posix()) if inside else data)
+        if data.path and Path(data.path).is_relative_to(home()):
+            data = replace(data, path=Path(data.path).relative_to(home()).as_posix())
+        return asdict(data)
 
     def open(self, config: Config | None = None) -> Dataset:
         """The data set. A `config` says how its training examples are varied."""
