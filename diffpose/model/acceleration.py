@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'fold', 'FoldedEntry', 'resolve_precision', 'accelerate', 'Graphed']
 
-# %% ../../nbs/api/model/acceleration.ipynb #ac6f515c
+# %% ../../nbs/api/model/acceleration.ipynb #3a7bc332
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .embeddings.transformer import TransformerEmbedding
 from .heads.base import Head
 from .heads.denoiser import DiffusionHead
-from .kernels import HalfDense, Int8Dense, OneDnnDense, cpu_has, dense_with, works
+from .kernels import HalfDense, Int8Dense, OneDnnDense, cpu_has, dense_with, has_bfloat16, works
 from .layers import Dense
 from ..observation import Observation
 from ..support.errors import InputError, check_choice
@@ -48,7 +48,7 @@ class FoldedEntry(nn.Module):
         inner = nn.functional.leaky_relu_(self.inner_from_state(state).add_(inner_context))
         return self.from_state(state).add_(outer_context).add_(self.second(inner))
 
-# %% ../../nbs/api/model/acceleration.ipynb #643d1329
+# %% ../../nbs/api/model/acceleration.ipynb #8bdd6417
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
@@ -67,12 +67,12 @@ def resolve_precision(precision: str, device: torch.device, head: Head) -> str:
     if precision != "auto":
         return precision
     if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        return "bfloat16" if has_bfloat16(device) else "float32"
     if not has_int8:
         return "float32"
     return "bfloat16" if cpu_has("amx_tile") else "int8"
 
-# %% ../../nbs/api/model/acceleration.ipynb #8c84c0da
+# %% ../../nbs/api/model/acceleration.ipynb #a9feda57
 _NARROW = 128  # layers with fewer inputs take the noisy pose, which needs all its digits
 _WIDE = 512  # below it, quantising the input costs more than int8 saves
 
@@ -83,7 +83,7 @@ def _kernel(dense: Dense, precision: str) -> nn.Module:
     if precision == "int8" and dense.in_features == dense.out_features >= _WIDE:
         return Int8Dense(dense)
     has_onednn = dense.weight.is_cpu and works(OneDnnDense)
-    if precision != "float32" and has_onednn and cpu_has("avx512_bf16"):
+    if precision != "float32" and has_onednn and has_bfloat16(dense.weight.device):
         return OneDnnDense(dense, torch.bfloat16)
     if precision == "bfloat16":
         return HalfDense(dense)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'WARM_UP_SHARE', 'DECAY_SHARE', 'orthogonalise', 'Muon', 'make_optimisers', 'learning_rate']
 
-# %% ../../nbs/api/training/optimisers.ipynb #7b47858d
+# %% ../../nbs/api/training/optimisers.ipynb #544d0b4e
 from collections import defaultdict
 from typing import Any
 
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..config import Optimiser
+from ..model.kernels import has_bfloat16
 
-# %% ../../nbs/api/training/optimisers.ipynb #0856c5cb
+# %% ../../nbs/api/training/optimisers.ipynb #11eb58cd
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a, b and c
 _ITERATIONS = 4
 
@@ -24,7 +25,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices) / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    if x.is_cuda:
+    if has_bfloat16(x.device):
         x = x.bfloat16()
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AVERAGE_EVERY_STEPS', 'derived_seed', 'batches', 'check_fit', 'Trainer']
 
-# %% ../../nbs/api/training/trainer.ipynb #b92dd6ff
+# %% ../../nbs/api/training/trainer.ipynb #74901d20
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config import DATA_SETTINGS, PRESETS, Config
 from ..data.dataset import Batch, Dataset, Request, check_poses
 from ..model.acceleration import Graphed
+from ..model.kernels import has_bfloat16
 from ..model.model import DiffPose
 from ..observation import Observation
 from ..support.errors import InputError
@@ -102,7 +103,7 @@ def _differences(earlier: Config, config: Config) -> str:
     changed = {name: value for name, value in _architecture(earlier).items() if value != preset.get(name)}
     return ", ".join(f"{name}={value}" for name, value in changed.items()) or "none"
 
-# %% ../../nbs/api/training/trainer.ipynb #cb6ba033
+# %% ../../nbs/api/training/trainer.ipynb #ee612c20
 AVERAGE_EVERY_STEPS = 10  # as often as the authors update theirs
 
 
@@ -130,7 +131,7 @@ class Trainer:
         self._loss: nn.Module = self.model
         if processes > 1:  # the option keeps the order of the sums fixed from the first step, for exact resuming
             self._loss = DistributedDataParallel(self.model, find_unused_parameters=True)
-        self._mixed_precision = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._mixed_precision = has_bfloat16(device)
         self._update = Graphed(self._descend) if processes == 1 and self.model.head.replayable else self._descend
         self._batches: Iterator[Batch] | None = None
 
