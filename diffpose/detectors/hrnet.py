@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_CROP_PIXELS', 'square_around', 'cut', 'build_network', 'HRNet']
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #bb9bd797
+# %% ../../nbs/api/detectors/hrnet.ipynb #0e158761
 import hashlib
-import pickle
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -24,6 +23,7 @@ from ..support.devices import pick_device
 from ..support.errors import InputError, check_choice, reading, require
 from ..support.files import locate
 from ..support.progress import say
+from ..support.weights import load_tensors
 
 # %% ../../nbs/api/detectors/hrnet.ipynb #66a592b5
 MAX_CROP_PIXELS = 10_000  # a crop's side
@@ -62,17 +62,11 @@ def build_network() -> nn.Module:
     network.final_layer = nn.Conv2d(32, len(MPII), 1)
     return network
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #b641da0b
+# %% ../../nbs/api/detectors/hrnet.ipynb #ef46f541
 def _read_weights(path: Path) -> tuple[nn.Module, str]:
     """The network in a weight file, and the kind that its layout suggests."""
     with reading(path, "HRNet-W32 weights"):
-        with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the file itself")
-        try:
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ValueError("it is damaged, or holds more than tensors and could run code") from error
+        saved = load_tensors(path)
         state = {name.removeprefix("module."): tensor for name, tensor in saved.get("net", saved).items()}
         network = build_network()
         for name, tensor in network.named_parameters():

@@ -5,37 +5,44 @@
 # %% auto #0
 __all__ = ['SMOOTHING_SECONDS', 'LAG', 'smooth_poses']
 
-# %% ../../nbs/api/prediction/smoothing.ipynb #163e083c
+# %% ../../nbs/api/prediction/smoothing.ipynb #5e55d55b
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..geometry import geometric_median
-from .person import Frame
+from .person import Frame, Person
 from ..support.errors import InputError
 
-# %% ../../nbs/api/prediction/smoothing.ipynb #1615f51d
-SMOOTHING_SECONDS = 0.1  # σ; `experiments.video` measures its effect
+# %% ../../nbs/api/prediction/smoothing.ipynb #2cc01a00
+SMOOTHING_SECONDS = 0.1  # σ; `evaluation.model_card.video` measures its effect
 LAG = 6  # frames on each side
 _VOTES = 200  # the most hypotheses that one frame gives
 
 
-def _settle(frame: Frame, window: Iterable[Frame], seconds: float) -> Frame:
-    weights = [(other, math.exp(-0.5 * ((other.time - frame.time) / seconds) ** 2)) for other in window]
-    for person in frame.people:
-        most = min(len(person.hypotheses), _VOTES)
-        votes = [
-            each.hypotheses[: round(most * weight)]
-            for other, weight in weights
-            for each in other.people
-            if each.identity == person.identity
-        ]
-        person.pose = geometric_median(torch.cat(votes))
-    return frame
+def _smoothed_pose(person: Person, time: float, window: Sequence[Frame], seconds: float) -> Tensor:
+    """Hypotheses are independent draws, so a frame is weighted by how many of them it gives."""
+    full_vote = min(len(person.hypotheses), _VOTES)
+    votes = []
+    for frame in window:
+        weight = math.exp(-0.5 * ((frame.time - time) / seconds) ** 2)
+        for other in frame.people:
+            if other.identity == person.identity:
+                votes.append(other.hypotheses[: round(full_vote * weight)])
+    return geometric_median(torch.cat(votes))
 
 
+def _smooth_frame(frame: Frame, window: Sequence[Frame], seconds: float) -> Frame:
+    people = [
+        replace(person, smoothed_pose=_smoothed_pose(person, frame.time, window, seconds)) for person in frame.people
+    ]
+    return frame._replace(people=people)
+
+# %% ../../nbs/api/prediction/smoothing.ipynb #34c3e753
 def smooth_poses(frames: Iterable[Frame], seconds: float = SMOOTHING_SECONDS) -> Iterator[Frame]:
     """`frames`, `LAG` behind, with each person's `pose` chosen from nearby frames too. 0 seconds changes nothing."""
     if not 0 <= seconds < math.inf:
@@ -48,7 +55,7 @@ def smooth_poses(frames: Iterable[Frame], seconds: float = SMOOTHING_SECONDS) ->
 
     def release(keep: int) -> Iterator[Frame]:
         while len(ahead) > keep:
-            frame = _settle(ahead[0], [*behind, *ahead], seconds)
+            frame = _smooth_frame(ahead[0], [*behind, *ahead], seconds)
             behind.append(ahead.popleft()._replace(image=None))
             yield frame
 
