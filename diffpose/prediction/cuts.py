@@ -9,7 +9,7 @@ __all__ = ['MIN_COLOUR_CHANGE', 'MAX_EDGE_MATCH', 'CutDetector']
 import numpy as np
 from PIL import Image
 
-# %% ../../nbs/api/prediction/cuts.ipynb #f64440c2
+# %% ../../nbs/api/prediction/cuts.ipynb #261e5aa2
 _CELLS = 32
 _SAMPLES_PER_CELL = 4  # along each side, at least
 _BLACK = 8  # of 255
@@ -17,7 +17,8 @@ _BLACK = 8  # of 255
 
 def _thumbnail(image: np.ndarray) -> np.ndarray:
     row_step, column_step = (max(length // (_CELLS * _SAMPLES_PER_CELL), 1) for length in image.shape[:2])
-    thinned = Image.fromarray(image[::row_step, ::column_step])
+    columns = np.arange(0, image.shape[1], column_step)
+    thinned = Image.fromarray(image[::row_step].take(columns, axis=1))
     return np.asarray(thinned.resize((_CELLS, _CELLS), Image.Resampling.BOX), np.float32)
 
 
@@ -30,7 +31,7 @@ def _colour_change(before: np.ndarray, after: np.ndarray, lit: np.ndarray) -> fl
     gain = np.median(before.mean(-1) / after.mean(-1))
     return float(np.median(abs(before - gain * after).mean(-1)) / before.mean())
 
-# %% ../../nbs/api/prediction/cuts.ipynb #e3f36f34
+# %% ../../nbs/api/prediction/cuts.ipynb #95857354
 _EDGE_CONTRAST = 4  # of 255: where an edge begins to saturate
 
 
@@ -44,9 +45,9 @@ def _edges(thumbnail: np.ndarray, lit: np.ndarray) -> np.ndarray:
 
 
 def _edge_match(before: np.ndarray, after: np.ndarray, lit: np.ndarray) -> float:
-    from scipy.signal import correlate
-
-    return float(correlate(_edges(before, lit), _edges(after, lit)).max())
+    padded = (2 * _CELLS, 2 * _CELLS)  # so that no shift wraps around
+    first, second = (np.fft.rfft2(_edges(thumbnail, lit), padded) for thumbnail in (before, after))
+    return float(np.fft.irfft2(first * second.conj()).max())
 
 # %% ../../nbs/api/prediction/cuts.ipynb #c7e16ce5
 MIN_COLOUR_CHANGE = 0.08
