@@ -29,6 +29,7 @@ def test_every_layout_finds_the_pose(layout):
     person = diffpose.lift(keypoints(layout), layout=layout)
     assert (person.pose - TRUTH).norm(dim=-1).mean() < 80
     assert person.hypotheses.shape == (200, 17, 3) and person.spread.shape == (17,) and person.angles.shape == (8, 3)
+    assert torch.equal(diffpose.lift(keypoints(layout)).hypotheses, person.hypotheses)
     assert person.modes(5).probabilities.sum().item() == pytest.approx(1)
 
 
@@ -43,6 +44,98 @@ def test_zero_and_nan_both_mean_unknown():
     scores[13:], holed[13:], wild[13:] = 0, np.nan, 1e9
     people = [diffpose.lift(wild, scores), diffpose.lift(holed), diffpose.lift(wild, np.where(scores, 1, np.nan))]
     assert all(torch.equal(person.hypotheses, people[0].hypotheses) for person in people)
+
+
+def same_hypotheses(first, second):
+    return torch.allclose(first.hypotheses, second.hypotheses, atol=0.1, rtol=0)
+
+
+LEGS = np.arange(17) >= 13
+
+
+@pytest.mark.parametrize(
+    ("position", "score"),
+    [
+        ((-1, -1), 0.9),
+        ((-999, -999), 0.9),
+        ((0, 0), 0.9),
+        ((410.5, 380.5), 0.008),
+        ((410.5, 480), 0.3),
+        ((0, 410.5), 0.3),
+    ],
+)
+@pytest.mark.parametrize("image_size", [None, (640, 480)])
+def test_absent_joints_as_people_mark_them(position, score, image_size):
+    marked = np.where(LEGS[:, None], position, keypoints())
+    person = diffpose.lift(marked, np.where(LEGS, score, 0.9), n=5, image_size=image_size)
+    assert same_hypotheses(person, diffpose.lift(keypoints(), np.where(LEGS, 0, 0.9), n=5))
+
+
+def test_masked_values_are_unknown():
+    expected = diffpose.lift(keypoints(), ~LEGS, n=5)
+    masked = np.ma.masked_array(keypoints(), np.column_stack([LEGS, LEGS]))
+    assert same_hypotheses(diffpose.lift(masked, n=5), expected)
+    assert same_hypotheses(diffpose.lift([masked], n=5)[0], expected)
+    assert same_hypotheses(diffpose.lift(keypoints(), np.ma.masked_array(np.ones(17), LEGS), n=5), expected)
+
+
+def test_an_unsure_joint_inside_the_picture_is_kept():
+    assert (diffpose.lift(keypoints(), np.where(LEGS, 0.3, 0.9), n=1).scores > 0).sum() == 17
+
+
+SCORES = np.linspace(0.3, 1, 17)
+
+
+@pytest.mark.parametrize("scores", [100 * SCORES, 255 * SCORES, 8 * SCORES, 1.3 * SCORES, 10 * SCORES - 4.5])
+def test_scores_on_any_scale_keep_their_order(scores):
+    kept = diffpose.lift(keypoints(), scores, n=1).scores[indices(LAYOUTS["coco17"], UNION)]
+    assert (kept.diff() > 0).all() and kept[0] > 0 and 0.95 < kept[-1] <= 1
+
+
+def test_cocos_flags_trust_a_hidden_joint_less():
+    scores = diffpose.lift(keypoints(), [2, 1, 0] + [2] * 14, n=1).scores
+    assert scores[indices(["nose", "left_eye", "right_eye"], UNION)].tolist() == [1, 0.5, 0]
+
+
+def test_a_third_column_is_a_score_or_a_depth():
+    plain = diffpose.lift(keypoints(), n=5)
+    assert same_hypotheses(diffpose.lift(np.c_[keypoints(), SCORES], n=5), diffpose.lift(keypoints(), SCORES, n=5))
+    assert same_hypotheses(diffpose.lift(np.c_[keypoints(), np.linspace(-90, 60, 17)], n=5), plain)
+    in_metres = np.c_[keypoints(), np.linspace(-0.3, 0.2, 17)]
+    assert same_hypotheses(diffpose.lift(in_metres, n=5, third_column="depth"), plain)
+    with pytest.raises(InputError, match="scores or depths"):
+        diffpose.lift(in_metres)
+
+
+@pytest.mark.parametrize("size", [(1920, 1080), (720, 1280)])
+def test_normalised_coordinates_need_the_size(size):
+    with pytest.raises(InputError, match="image_size"):
+        diffpose.lift(keypoints() / size)
+    assert same_hypotheses(diffpose.lift(keypoints() / size, n=5, image_size=size), diffpose.lift(keypoints(), n=5))
+
+
+def test_y_up_is_told_from_a_handstand(capsys):
+    flipped = keypoints() * (1, -1) + (0, 800)
+    with pytest.raises(InputError, match="y_axis"):
+        diffpose.lift(flipped)
+    assert same_hypotheses(diffpose.lift(flipped, n=5, y_axis="up"), diffpose.lift(keypoints(), n=5))
+    assert diffpose.lift(flipped, y_axis="down").pose[10, 1] > 500
+    assert diffpose.lift(800 - keypoints()).pose[10, 1] > 500
+    assert "upside down" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("real", "stated"), [("h36m17", "coco17"), ("body25b", "body25"), ("body25", "body25b")])
+def test_a_layout_that_makes_no_body_is_refused(real, stated):
+    with pytest.raises(InputError, match=f"Set the layout to {real}"):
+        diffpose.lift(keypoints(real), layout=stated)
+
+
+@given(st.floats(-np.pi, np.pi), st.sampled_from(["coco17", "h36m17", "body25", "body25b"]))
+def test_layouts_that_share_a_count_are_told_apart_from_any_side(heading, layout):
+    pose = with_face(turn(standing_pose(), "y", torch.tensor(heading)))
+    pixels = 900 * project(pose, torch.tensor([0, 0, 4000.0])) + 400
+    person = diffpose.lift(pixels[indices(LAYOUTS[layout], UNION)], n=1)
+    assert torch.allclose(person.keypoints[1:7], pixels[1:7])
 
 
 def test_the_origin_is_a_missing_joint_unless_the_keypoints_are_centred_on_it():
@@ -68,7 +161,11 @@ def test_a_batch_gives_a_list():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"keypoints": np.ones((17, 3))}, "not in a third column"),
+        ({"keypoints": np.ones((17, 5))}, "must have shape"),
+        ({"keypoints": np.ones((19, 2))}, "19 keypoints a person, unlike any layout"),
+        ({"keypoints": np.ones((25, 2)), "layout": "coco17"}, "Did you mean layout='body25'"),
+        ({"keypoints": np.full((17, 2), np.nan)}, "0 known body joints"),
+        ({"y_axis": "up", "intrinsics": (900, 900, 400, 400)}, "need image_size"),
         ({"keypoints": np.ones((17, 2))}, "in one place"),
         ({"keypoints": "hello"}, "keypoints: cannot be read"),
         ({"scores": np.ones(16)}, "Scores must have shape"),

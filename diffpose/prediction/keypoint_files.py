@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lift_files']
 
-# %% ../../nbs/api/prediction/keypoint_files.ipynb #8d7750be
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #bb02487c
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,24 +13,21 @@ from pathlib import Path
 from ..io.keypoints.options import KeypointOptions
 from ..io.keypoints.reading import read_keypoints
 from ..model.model import DiffPose
-from .lifting import lift
+from .lifting import keypoint_model, lift_standardised
 from .person import Frame
-from ..support.errors import InputError
-from ..support.progress import report
+from ..support.progress import progress
 
-# %% ../../nbs/api/prediction/keypoint_files.ipynb #f91df2eb
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #7a24a9eb
 def lift_files(
-    paths: Sequence[Path], options: KeypointOptions, n: int, seed: int, model: DiffPose | None
+    paths: Sequence[Path],  # one file, or a folder's files in order
+    options: KeypointOptions,
+    n: int,
+    seed: int,
+    model: DiffPose | None,  # by default the shipped one
 ) -> Iterator[Frame]:
-    """Everyone in keypoint files, a picture at a time. A broken file among several is reported."""
-    for path in paths:
-        try:
-            for number, found in enumerate(read_keypoints(path, options.layout, options.image_size)):
-                people = lift(found.points, found.scores, found.layout, n, seed, model=model)
-                assert isinstance(people, list)
-                people = [replace(person, identity=who) for person, who in zip(people, found.identities)]
-                yield Frame(people, found.image, number=number).labelled()
-        except InputError as error:
-            if len(paths) == 1:
-                raise
-            report(path, error)
+    """Everyone in keypoint files, a picture at a time. A broken file among several is reported and skipped."""
+    model = keypoint_model(model)
+    for found in progress(read_keypoints(paths, options), "Lifting", unit="picture", leave=False):
+        people = lift_standardised(model, found.points, found.scores, n, seed)
+        people = [replace(person, identity=identity) for person, identity in zip(people, found.identities)]
+        yield Frame(people, found.source, number=found.frame).labelled()

@@ -16,7 +16,7 @@ import numpy as np
 from .arrays import SCORE_KEYS, array_records
 from .record import COLUMNS, Record, as_floats, unflatten
 
-# %% ../../../nbs/api/io/keypoints/json_results.ipynb #101477d5
+# %% ../../../nbs/api/io/keypoints/json_results.ipynb #361628a5
 def _first(node: dict, keys: tuple[str, ...]) -> Any:
     """The value of the first of `keys` that has one."""
     return next((node[key] for key in keys if node.get(key) is not None), None)
@@ -27,7 +27,7 @@ def _from_numbers(points: list, scores: list | None) -> Record:
     table = as_floats(points)
     flat = table.ndim == 1
     if flat:
-        table = unflatten(table, len(scores) if scores else None)
+        table = unflatten(table, len(scores) if scores else len(table) // 3)
     if table.ndim != 2 or table.shape[1] not in COLUMNS:
         raise ValueError(f"a person's keypoints have shape {table.shape}, not (joints, 2 to 4 columns)")
     if scores is None:

@@ -41,7 +41,7 @@ def is_placeholder(points: np.ndarray) -> np.ndarray:
     repeated = marker.sum(1, keepdims=True) > 1
     return ~np.isfinite(points).all(-1) | (marker & (~centred | repeated | (x == -1)))
 
-# %% ../../../nbs/api/io/keypoints/missing.ipynb #d599e7c0
+# %% ../../../nbs/api/io/keypoints/missing.ipynb #1fc13fe4
 FAINT = 0.1  # of the person's best score
 UNSURE = 0.5
 
@@ -55,10 +55,10 @@ def is_pinned(points: np.ndarray, scores: np.ndarray, sizes: np.ndarray) -> np.n
     """Where unsure `points` lie on the edge of pictures whose `sizes` `(B, 2)` are NaN if unknown."""
     lowest = points == np.fmin.reduce(points, 1, keepdims=True)
     highest = points == np.fmax.reduce(points, 1, keepdims=True)
-    shared = (lowest & (lowest.sum(1, keepdims=True) > 1)) | (highest & (highest.sum(1, keepdims=True) > 1))
+    shared = highest.sum(1, keepdims=True) > 1
     whole = points == points.round()
     among_fractions = whole.sum((1, 2), keepdims=True) < np.isfinite(points).sum((1, 2), keepdims=True) / 2
-    like_an_edge = shared | ((lowest | highest) & whole & (among_fractions | (points == 0)))
+    like_an_edge = (lowest & (points == 0)) | (highest & (shared | (whole & among_fractions)))
 
     sizes = sizes[:, None]
     pixel = np.minimum(1, sizes / 100)  # a size of 1 × 1 leaves coordinates in their own unit
