@@ -139,6 +139,15 @@ def test_people_with_too_few_joints_are_reported_and_the_rest_done(read, capsys)
     assert "left out 3 of 4" in capsys.readouterr().err
 
 
+def test_a_frame_of_junk_is_left_out(read):
+    assert labels(read([{"frame": 0, "keypoints": flat(third=0.008)}, {"frame": 1, "keypoints": flat()}])) == [(1, [0])]
+
+
+def test_a_name_that_is_not_understood_is_reported(read, capsys):
+    assert_right(read([{"keypoints": [*NAMED[:-1], NAMED[-1] | {"name": "right_ankel"}]}]))
+    assert "'right_ankel'" in capsys.readouterr().err
+
+
 def test_normalised_coordinates_need_a_size(read):
     content = [{"keypoints": flat(scale=(640, 480))}]
     with pytest.raises(InputError, match="people.json.*--image-size"):
@@ -164,6 +173,7 @@ PERSON = {"keypoints": flat()}
 SEQUENCES = {
     "mmpose": [{"frame_id": frame, "instances": [INSTANCE] if frame in (1, 4) else []} for frame in range(5)],
     "alphapose": [PERSON | {"image_id": f"{frame}.jpg", "idx": [0.0]} for frame in (1, 4)],
+    "ids as floats": [PERSON | {"image_id": frame} for frame in (1.0, 4.0)],
     "alphapose open": {f"{frame}.jpg": {"people": [PERSON]} for frame in (1, 4)},
     "ultralytics": [[ULTRALYTICS] if frame in (1, 4) else [] for frame in range(5)],
     "mediapipe": [{"landmarks": [landmarks()] if frame in (1, 4) else []} for frame in range(5)],

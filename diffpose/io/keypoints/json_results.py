@@ -57,7 +57,7 @@ def _are_landmarks(node: Any) -> bool:
     first = next(filter(None, node), None) if isinstance(node, list) else None
     return isinstance(first, dict) and ("x" in first or "position" in first)
 
-# %% ../../../nbs/api/io/keypoints/json_results.ipynb #04f50c6a
+# %% ../../../nbs/api/io/keypoints/json_results.ipynb #0935ee15
 _POINT_KEYS = ("keypoints", "pose_keypoints_2d", "pose_keypoints", "joints")
 _TRACK_KEYS = ("track_id", "person_id", "idx")
 _PICTURE_KEYS = ("image_id", "image", "file_name", "img_path")
@@ -72,10 +72,15 @@ def _track(value: Any) -> int | str | None:
     return int(value) if float(value) >= 0 else None
 
 
+def _name(picture: Any) -> str:
+    """A picture's name or id as text. Some writers give ids as floats."""
+    return str(int(picture) if isinstance(picture, float) and picture.is_integer() else picture)
+
+
 def _located(node: dict, context: Record) -> Record:
     """`context`, with the picture and frame that `node` names."""
     if (picture := _first(node, _PICTURE_KEYS)) is not None:
-        context = context._replace(picture=str(picture))
+        context = context._replace(picture=_name(picture))
     if (frame := _first(node, _FRAME_KEYS)) is not None:
         is_name = isinstance(frame, str) and not frame.isdecimal()
         context = context._replace(picture=frame) if is_name else context._replace(frame=int(frame))
@@ -140,9 +145,9 @@ def _walk(node: Any, context: Record, one_picture: bool = False) -> Iterator[Rec
     elif node is not None:
         raise ValueError(f"found {node!r:.40} where a person or a list of people should be")
 
-# %% ../../../nbs/api/io/keypoints/json_results.ipynb #ad6d4149
+# %% ../../../nbs/api/io/keypoints/json_results.ipynb #0067cf6a
 def _with_header(records: Iterator[Record], header: dict) -> Iterator[Record]:
-    pictures = {str(picture.get("id")): picture for picture in header.get("images") or []}
+    pictures = {_name(picture.get("id")): picture for picture in header.get("images") or []}
     numbered = (header.get("meta_info") or {}).get("keypoint_id2name") or {}
     name_lists = [category.get("keypoints") or [] for category in header.get("categories") or []]
     name_lists.append([numbered.get(str(joint), "") for joint in range(len(numbered))])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KEYPOINT_SUFFIXES', 'MAX_BYTES', 'split_number', 'read_records', 'Keypoints', 'read_keypoints']
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #5abe72ca
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #fe678a62
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from .layouts import in_union_order, joint_names
 from .missing import MIN_JOINTS, is_liftable
 from .options import KeypointOptions
 from .record import Record
-from ...skeleton import UNION
+from ...skeleton import JOINTS, LIMB_JOINTS, UNION
 from ...support.errors import InputError, reading
 from ...support.progress import progress, report, say
 
@@ -36,7 +36,7 @@ def split_number(name: str) -> tuple[str, int | None]:
     match = _NUMBERED.fullmatch(stem)
     return (f"{match[1]}#{match[3] or ''}", int(match[2])) if match else (stem, None)
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #f95725fd
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #f7d2287f
 _READERS = {".json": read_json, ".csv": read_deeplabcut, ".npy": read_numpy, ".npz": read_numpy}
 KEYPOINT_SUFFIXES = frozenset(_READERS)
 MAX_BYTES = 2**30
@@ -62,6 +62,16 @@ def _by_name(record: Record) -> Record:
     return record._replace(table=in_union_order(record.table[None], names)[0], scores=scores, names=UNION)
 
 
+def _report_unused(path: Path, records: list[Record]) -> None:
+    """Say which names were not understood, if they may be those of limb joints that are lacking."""
+    for stated in dict.fromkeys(record.names for record in records):
+        names = joint_names(stated)
+        unused = [repr(theirs) for theirs, ours in zip(stated, names) if ours not in UNION]
+        if unused and any(JOINTS[joint] not in names for joint in LIMB_JOINTS):
+            say(f"{path}: {len(unused)} of its joints have no use here, such as {', '.join(unused[:6])}.")
+            return
+
+
 def read_records(path: Path, by_name: bool = True) -> list[Record]:
     """The entries of one file. Unless `by_name` is off, joints that it names are put in the order of `UNION`."""
     with reading(path, "keypoints"):
@@ -70,7 +80,10 @@ def read_records(path: Path, by_name: bool = True) -> list[Record]:
         if not path.stat().st_size:
             raise ValueError("it is empty")
         records = list(_READERS.get(path.suffix.lower(), read_json)(path))
-        records = [_by_name(record) if by_name else record._replace(names=()) for record in records]
+        if not by_name:
+            records = [record._replace(names=()) for record in records]
+        _report_unused(path, records)
+        records = [_by_name(record) for record in records]
         shapes = sorted({record.table.shape for record in records if record.table is not None})
         if len(shapes) > 1:
             raise ValueError(f"its people have different numbers of keypoints or columns: {shapes}")
