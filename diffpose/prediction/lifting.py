@@ -34,7 +34,7 @@ def shipped_model() -> DiffPose:
     """The shipped model, loaded once. It is on the CPU, which is done with a person before a GPU has started."""
     return load(device="cpu")
 
-# %% ../../nbs/api/prediction/lifting.ipynb #3832783a
+# %% ../../nbs/api/prediction/lifting.ipynb #79345312
 def keypoint_model(model: DiffPose | None) -> DiffPose:
     """`model` if it lifts keypoints, and by default the shipped one."""
     if model and "keypoints" not in model.sources:
@@ -53,12 +53,11 @@ def lift_standardised(
     """A `Person` for each of a batch."""
     pixels = torch.from_numpy(points)
     confidences = torch.from_numpy(scores)
-    if intrinsics is None:
-        seen = pixels
-        rotations = pixels.new_zeros(len(pixels), 3)
-    else:
+    seen = pixels
+    to_camera = None
+    if intrinsics is not None:
         seen, rotations = face_people(pixels, intrinsics)
-    to_camera = rotate(torch.eye(3, dtype=torch.float32), rotations.float()[:, None])
+        to_camera = rotate(torch.eye(3, dtype=torch.float32), rotations.float()[:, None])
     observation = Observation(keypoint_candidates(seen, confidences), source="keypoints", to_camera=to_camera)
     return draw_people(model, observation, pixels, confidences, n, seed)
 

@@ -10,15 +10,15 @@ __all__ = ['FAINT', 'MIN_SCORE', 'UNSURE', 'MIN_JOINTS', 'has_negatives', 'unit_
 import numpy as np
 from scipy.special import expit
 
-# %% ../../../nbs/api/io/keypoints/missing.ipynb #31d5bdaf
+# %% ../../../nbs/api/io/keypoints/missing.ipynb #a0fbc89f
 _LOWEST_PEAK = -0.1
 _PERCENTAGES = (20, 100)  # where the largest of them lies
 
 
 def has_negatives(values: np.ndarray, below: float = _LOWEST_PEAK) -> bool:
     """Whether `values` go `below` a bound, other than as a marker such as -1."""
-    negatives = np.unique(values[np.isfinite(values) & (values < below)])
-    return len(negatives) > 1 or bool((negatives % 1).any())
+    negatives = values[np.isfinite(values) & (values < below)]
+    return negatives.size > 0 and bool((negatives != negatives[0].round()).any())
 
 
 def unit_scores(scores: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def is_placeholder(points: np.ndarray) -> np.ndarray:
     repeated = marker.sum(1, keepdims=True) > 1
     return ~np.isfinite(points).all(-1) | (marker & (~centred | repeated | (x == -1)))
 
-# %% ../../../nbs/api/io/keypoints/missing.ipynb #e3ece17e
+# %% ../../../nbs/api/io/keypoints/missing.ipynb #b1d73718
 FAINT = 0.1  # of the person's best score
 MIN_SCORE = 0.02  # the lowest that the model is trained on
 UNSURE = 0.5
@@ -54,6 +54,9 @@ def is_faint(scores: np.ndarray) -> np.ndarray:
 
 def is_pinned(points: np.ndarray, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Where unsure `points` lie on the edge of pictures whose `sizes` `(B, 2)` are NaN if unknown."""
+    unsure = (scores > 0) & (scores < UNSURE)
+    if not unsure.any():
+        return unsure
     lowest = points == np.fmin.reduce(points, 1, keepdims=True)
     highest = points == np.fmax.reduce(points, 1, keepdims=True)
     shared = highest.sum(1, keepdims=True) > 1
@@ -64,7 +67,7 @@ def is_pinned(points: np.ndarray, scores: np.ndarray, sizes: np.ndarray) -> np.n
     sizes = sizes[:, None]
     pixel = np.minimum(1, sizes / 100)  # a size of 1 × 1 leaves coordinates in their own unit
     on_the_edge = (abs(points) <= pixel) | (abs(points - sizes) <= pixel)
-    return np.where(np.isnan(sizes), like_an_edge, on_the_edge).any(-1) & (scores < UNSURE)
+    return np.where(np.isnan(sizes), like_an_edge, on_the_edge).any(-1) & unsure
 
 # %% ../../../nbs/api/io/keypoints/missing.ipynb #c0d7e751
 MIN_JOINTS = 4

@@ -36,7 +36,7 @@ def split_number(name: str) -> tuple[str, int | None]:
     match = _NUMBERED.fullmatch(stem)
     return (f"{match[1]}#{match[3] or ''}", int(match[2])) if match else (stem, None)
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #f7d2287f
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #c130884d
 _READERS = {".json": read_json, ".csv": read_deeplabcut, ".npy": read_numpy, ".npz": read_numpy}
 KEYPOINT_SUFFIXES = frozenset(_READERS)
 MAX_BYTES = 2**30
@@ -44,13 +44,14 @@ MAX_BYTES = 2**30
 
 def _numbered(records: list[Record], file_name: str) -> list[Record]:
     """`records`, each with a picture's name and a frame's number."""
-    pictures = dict.fromkeys((record.picture, record.frame) for record in records)
-    labels = {}
-    for place, (picture, frame) in enumerate(pictures):
-        name = picture or file_name
-        number = split_number(name)[1] if frame is None else frame
-        labels[picture, frame] = {"picture": name, "frame": place if number is None else number}
-    return [record._replace(**labels[record.picture, record.frame]) for record in records]
+    places: dict[tuple, int] = {}
+    numbered = []
+    for record in records:
+        place = places.setdefault((record.picture, record.frame), len(places))
+        name = record.picture or file_name
+        number = split_number(name)[1] if record.frame is None else record.frame
+        numbered.append(record._replace(picture=name, frame=place if number is None else number))
+    return numbered
 
 
 def _by_name(record: Record) -> Record:

@@ -26,7 +26,7 @@ class Record(NamedTuple):
     track: int | str | None = None  # who this is, from frame to frame
     image_size: tuple[float, float] = (np.nan, np.nan)
 
-# %% ../../../nbs/api/io/keypoints/record.ipynb #972fa609
+# %% ../../../nbs/api/io/keypoints/record.ipynb #56d146bd
 def as_floats(values: Any) -> np.ndarray:
     """A tensor, a masked array or nested lists as float64."""
     if isinstance(values, Tensor):
@@ -37,7 +37,7 @@ def as_floats(values: Any) -> np.ndarray:
         if width := next((len(item) for item in values if isinstance(item, list | tuple)), 0):
             values = [[None] * width if item is None else item for item in values]
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(float).filled(np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
     return np.array(values, float)
 
 # %% ../../../nbs/api/io/keypoints/record.ipynb #d2eaf548
