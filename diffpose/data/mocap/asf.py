@@ -93,7 +93,7 @@ def _rotations(bone: Bone, channels: dict[str, np.ndarray], frames: int, degrees
     angles = np.array(list(turning.values())).reshape(len(turning), frames).T
     return bone.frame @ euler_matrices("".join(turning), np.radians(angles) if degrees else angles) @ bone.frame.T
 
-# %% ../../../nbs/api/data/mocap/asf.ipynb #73d5410b
+# %% ../../../nbs/api/data/mocap/asf.ipynb #77c4e081
 def _rig(bones: dict[str, Bone], frames: list[str], degrees: bool) -> Rig:
     """`bones` in motion. Each of `frames` is the text of one."""
     lines = defaultdict(list)
@@ -104,7 +104,7 @@ def _rig(bones: dict[str, Bone], frames: list[str], degrees: bool) -> Rig:
     channels = {name: _channels(name, bone, lines[name], len(frames)) for name, bone in bones.items()}
     rotations = np.stack([_rotations(bone, channels[name], len(frames), degrees) for name, bone in bones.items()])
 
-    offsets = np.stack([np.tile(bones[bone.parent or "root"].vector, (len(frames), 1)) for bone in bones.values()])
+    offsets = np.array([[bones[bone.parent or "root"].vector] for bone in bones.values()]).repeat(len(frames), axis=1)
     for column, channel in enumerate(["tx", "ty", "tz"]):
         offsets[0, :, column] = channels["root"].get(channel, 0)
     names = list(bones)

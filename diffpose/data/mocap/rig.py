@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['SIDES', 'LIMB_PARTS', 'Rig', 'euler_matrices', 'forward_kinematics', 'find_joints', 'unit', 'Body']
 
-# %% ../../../nbs/api/data/mocap/rig.ipynb #049ee4a3
+# %% ../../../nbs/api/data/mocap/rig.ipynb #5a2a5bb3
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -84,7 +85,7 @@ def find_joints(names: Sequence[str], joints: Sequence[str]) -> dict[str, int]:
 
     return {joint: find(joint) for joint in joints}
 
-# %% ../../../nbs/api/data/mocap/rig.ipynb #1c4d48af
+# %% ../../../nbs/api/data/mocap/rig.ipynb #23959687
 SIDES = ("left", "right")
 LIMB_PARTS = ("hip", "knee", "ankle", "shoulder", "elbow", "wrist")
 
@@ -95,6 +96,11 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     if not (lengths > 0).all():
         raise ValueError("a bone has no length")
     return vectors / lengths
+
+
+@lru_cache(maxsize=8)  # many clips share a rig
+def _body_nodes(names: tuple[str, ...]) -> dict[str, int]:
+    return find_joints(names, ["head", *(f"{side}_{part}" for side in SIDES for part in LIMB_PARTS)])
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,7 @@ class Body:
     @classmethod
     def of(cls, rig: Rig) -> "Body":
         positions, rotations = forward_kinematics(rig)
-        nodes = find_joints(rig.names, ["head", *(f"{side}_{part}" for side in SIDES for part in LIMB_PARTS)])
+        nodes = _body_nodes(tuple(rig.names))
         joints = {joint: positions[node] for joint, node in nodes.items()}
         return cls(joints, positions[rig.ancestors(nodes["head"])], rotations[nodes["head"]])
 
