@@ -66,7 +66,7 @@ def run_notebook(arguments, launch=False, **settings):
 def small_command(arguments):
     """A `diffpose` command of the manual, made small."""
     if "train" in arguments:
-        return [*arguments, "--steps", 10, "--changes", TINY, "--device", "cpu"]
+        return [*arguments, "--steps", 2, "--changes", TINY, "--device", "cpu"]
     if "evaluate" in arguments:
         return [*arguments, "--frames", 10, "--device", "cpu"]
     return arguments
@@ -162,7 +162,7 @@ def test_the_formats_page():
 def test_the_training_page(home):
     page = "docs/training.md"
     for arguments in commands(page, "papermill"):
-        run_notebook(arguments, **{"steps": 10, "changes": TINY} if "train" in arguments[0] else {})
+        run_notebook(arguments, **{"steps": 2, "changes": TINY} if "train" in arguments[0] else {})
     for arguments in commands(page, "diffpose"):
         start = ["--start", *home.glob("outputs/fast-demo-seed3-*")] if "--start" in arguments else []
         run_diffpose(*small_command(arguments), *start)

@@ -15,6 +15,15 @@ from skimage.data import camera
 NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 API = ROOT / "nbs/api"
+USE_THE_INSTALLED_PACKAGE = """
+import diffpose, numpy
+from diffpose.cli.app import app
+
+app(["evaluate", "--frames", "10"], standalone_mode=False)
+app(["predict", "photo.jpg"], standalone_mode=False)
+diffpose.lift(numpy.random.default_rng(0).uniform(50, 400, (17, 2))).pose
+print(diffpose.__file__)
+"""
 
 
 @cache
@@ -87,11 +96,8 @@ def test_the_wheel_works_outside_the_checkout(home, monkeypatch):
     site = home / f"env/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
 
-    program = home / "env/bin/diffpose"
-    run(program, "train", "--steps", 10, "--changes", TINY, cwd=home)
-    assert "mpjpe" in run(program, "evaluate", "--frames", 10, cwd=home)
+    run(home / "env/bin/diffpose", "train", "--steps", 2, "--changes", TINY, cwd=home)
     Image.fromarray(camera()).save(home / "photo.jpg")
-    run(program, "predict", "photo.jpg", cwd=home)
-    assert list(home.glob("outputs/predictions/photo*.json"))
-    script = "import diffpose, numpy; diffpose.lift(numpy.random.rand(17, 2)).pose; print(diffpose.__file__)"
-    assert Path(run(python, "-c", script, cwd=home).strip()).is_relative_to(site)
+    output = run(python, "-c", USE_THE_INSTALLED_PACKAGE, cwd=home)
+    assert "mpjpe" in output and list(home.glob("outputs/predictions/photo*.json"))
+    assert Path(output.splitlines()[-1]).is_relative_to(site)

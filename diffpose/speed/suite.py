@@ -94,20 +94,20 @@ def all_cases(device: str, photo: str, mocap: str) -> list[Case]:
         cases += _photo_cases(photo)
     return cases
 
-# %% ../../nbs/api/speed/suite.ipynb #d763691b
+# %% ../../nbs/api/speed/suite.ipynb #b4508b70
 def _speed_ups(table: pd.DataFrame) -> pd.Series:
     straightforward = table["seconds"].where(table["way"] == "straightforward")
     return straightforward.groupby([table["group"], table["size"]]).transform("max") / table["seconds"]
 
 
-def _float32_limits(table: pd.DataFrame, device: str) -> pd.Series:
-    rate = matrix_rate(device)
-    paper = sampling_operations(DiffPose(configure("paper")), 200) / rate
-    shipped = sampling_operations(load(device="cpu"), 200) / rate
-    limits = {"float32": paper, "auto": paper, "shipped": shipped, "lift": shipped}
-    return table["way"].map(limits).where(table["size"] == "1 × 200")
+def _float32_limit(case: Case, device: str) -> float:
+    """Seconds, for the rows of the paper's size that use our sampler; otherwise NaN."""
+    if (case.group, case.size) != ("sample", "1 × 200") or case.way == "straightforward":
+        return float("nan")
+    model = load(device="cpu") if case.way in ("shipped", "lift") else DiffPose(configure("paper"))
+    return sampling_operations(model, 200) / matrix_rate(device)
 
-# %% ../../nbs/api/speed/suite.ipynb #8eb6c74a
+# %% ../../nbs/api/speed/suite.ipynb #467d428a
 def run_cases(cases: list[Case], groups: str = "all", device: str = "cpu", budget_seconds: float = 3) -> pd.DataFrame:
     """Measure the `cases` of some `groups`, named with commas between."""
     wanted = [group.strip() for group in groups.split(",")]
@@ -120,4 +120,4 @@ def run_cases(cases: list[Case], groups: str = "all", device: str = "cpu", budge
         measured = measure(case.make, *case.arguments, budget_seconds=budget_seconds)
         rows.append({"group": case.group, "size": case.size, "way": case.way, **measured})
     table = pd.DataFrame(rows)
-    return table.assign(speed_up=_speed_ups(table), float32_limit=_float32_limits(table, device))
+    return table.assign(speed_up=_speed_ups(table), float32_limit=[_float32_limit(case, device) for case in chosen])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_call', 'measure', 'matrix_rate', 'sampling_operations', 'hardware']
 
-# %% ../../nbs/api/speed/timing.ipynb #ad4de442
+# %% ../../nbs/api/speed/timing.ipynb #01ce7c77
 import os
 import platform
 import re
@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
+from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -76,10 +77,11 @@ def measure(case: Callable[..., Call], *arguments: Any, budget_seconds: float = 
     with patch.dict(os.environ, TQDM_DISABLE="1"), ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_measure_here, case, arguments, budget_seconds, torch.get_num_threads()).result()
 
-# %% ../../nbs/api/speed/timing.ipynb #12493a67
+# %% ../../nbs/api/speed/timing.ipynb #95c1a908
 _LARGE_MATRIX = 2048
 
 
+@cache
 def matrix_rate(device: str) -> float:
     """Floating-point operations per second in a large float32 product."""
     matrix = torch.randn(_LARGE_MATRIX, _LARGE_MATRIX, device=device)
