@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BEND_RADIANS', 'Detections', 'resample', 'mirror', 'rotate', 'jitter', 'bend', 'augmented']
 
-# %% ../../../nbs/api/data/rendering/augmentation.ipynb #3afb32fb
+# %% ../../../nbs/api/data/rendering/augmentation.ipynb #e92ec4f8
 from typing import NamedTuple
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...candidates import CELLS
-from ..synthetic.augmentation import mirror_image, perturb_bones
+from ..synthetic.augmentation import mirror_image, perturb_bones, swap_sides
 from ..synthetic.random import Random
 from ...geometry import constant, from_bones, sides_swapped, take, to_bones, turn, with_face
-from ...skeleton import JOINTS, LIMB_JOINTS, UNION, mirrored
+from ...skeleton import JOINTS, LIMB_JOINTS, UNION
 
 # %% ../../../nbs/api/data/rendering/augmentation.ipynb #4ab6052d
 class Detections(NamedTuple):
@@ -39,7 +39,7 @@ def resample(seen: Detections, random: Random, count: int) -> Detections:
     chosen = pad(others, (1, 0))  # index 0, the peak, goes first
     return seen._replace(xy=seen.xy.take_along_dim(chosen[..., None], 2), value=seen.value.gather(2, chosen))
 
-# %% ../../../nbs/api/data/rendering/augmentation.ipynb #244612e6
+# %% ../../../nbs/api/data/rendering/augmentation.ipynb #9cb11278
 _ROTATION_STD = 0.12  # radians
 
 
@@ -48,7 +48,7 @@ def mirror(seen: Detections, random: Random) -> Detections:
     flip = random.chance(0.5, 1, 1)
     return Detections(
         xy=torch.where(flip[..., None], mirror_image(seen.xy, UNION), seen.xy),
-        value=torch.where(flip, take(seen.value, 1, mirrored(UNION)), seen.value),
+        value=torch.where(flip, swap_sides(seen.value, UNION), seen.value),
         guess=torch.where(flip, mirror_image(seen.guess, JOINTS), seen.guess),
         pose=torch.where(flip, mirror_image(seen.pose, JOINTS), seen.pose),
     )
@@ -76,7 +76,7 @@ def jitter(seen: Detections, random: Random) -> Detections:
     noise = _GUESS_NOISE_MM * random.normal(len(JOINTS), 3)
     return seen._replace(xy=(seen.xy + offset) * zoom, value=seen.value * gain, guess=seen.guess + noise)
 
-# %% ../../../nbs/api/data/rendering/augmentation.ipynb #e69ffd4f
+# %% ../../../nbs/api/data/rendering/augmentation.ipynb #140acaef
 BEND_RADIANS = 0.15
 _LOG_SIZE_STD = 0.03
 _DEPTH_FOLLOWED = (0.2, 0.9)  # the range of κ
@@ -92,7 +92,7 @@ def _cells_per_mm(seen: Detections) -> Tensor:
 
 def _as_detected(moves: Tensor, seen: Detections) -> Tensor:
     """The `moves` `(B, 21, 3)` of the true joints, as those of the detector's joints."""
-    back_to_front = take(moves, 1, mirrored(UNION)) * constant(_FLIP_DEPTH, moves.device)
+    back_to_front = swap_sides(moves, UNION) * constant(_FLIP_DEPTH, moves.device)
     return torch.where(sides_swapped(seen.pose, seen.guess)[:, None, None], back_to_front, moves)
 
 

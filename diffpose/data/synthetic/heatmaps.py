@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['AMBIGUOUS_CELLS', 'simulate_blobs', 'map_deviation']
 
-# %% ../../../nbs/api/data/synthetic/heatmaps.ipynb #d52a63bb
+# %% ../../../nbs/api/data/synthetic/heatmaps.ipynb #4c2776f7
 from math import pi
 
 import torch
 from torch import Tensor
 
 from ...candidates import CELLS
+from .augmentation import swap_sides
 from .blobs import Blobs, cell_coordinates, displace
 from .random import Random
 from .scenes import Scene
 from ...geometry import constant, project, take, with_face
-from ...skeleton import UNION, indices, mirrored
+from ...skeleton import UNION, indices
 
 # %% ../../../nbs/api/data/synthetic/heatmaps.ipynb #614b5d4c
 _CROP_MARGIN = 1.25
@@ -102,7 +103,7 @@ def _main_blob(cells: Tensor, severity: Tensor, outside: Tensor, random: Random)
     x, y = displace(cells[..., 0], cells[..., 1], along, across, angle)
     return Blobs(x, y, long, short, angle, height)
 
-# %% ../../../nbs/api/data/synthetic/heatmaps.ipynb #690a3ce1
+# %% ../../../nbs/api/data/synthetic/heatmaps.ipynb #a30e009a
 _CONFUSION_CHANCE = 0.025  # for the legs, and for the arms
 _CONFUSION_OFFSET_STD = 0.5  # from the twin
 _CONFUSION_RATIO = (0.2, 1.3)
@@ -122,7 +123,7 @@ def _second_peak(cells: Tensor, random: Random) -> tuple[Tensor, Tensor]:
     confused = random.chance(_CONFUSION_CHANCE, len(_LIMB_GROUPS))[:, group] & (group != _NO_LIMB)
     has_false_peak = random.chance(_FALSE_PEAK_CHANCE, joints)
 
-    on_twin = take(cells, 1, mirrored(UNION)) + _CONFUSION_OFFSET_STD * random.normal(joints, 2)
+    on_twin = swap_sides(cells, UNION) + _CONFUSION_OFFSET_STD * random.normal(joints, 2)
     nearby = cells + _FALSE_PEAK_OFFSET_STD * random.normal(joints, 2)
     centre = torch.where(confused[..., None], on_twin, nearby)
 

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['missing_joints', 'simulate_keypoints']
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #7b0166f7
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #6a427122
 from math import log
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .augmentation import swap_sides
 from .random import Random
 from .scenes import Scene
-from ...geometry import constant, head_axes, project, take, with_face
-from ...skeleton import JOINTS, LAYOUTS, UNION, indices, mirrored
+from ...geometry import constant, head_axes, project, with_face
+from ...skeleton import JOINTS, LAYOUTS, UNION, indices
 
 # %% ../../../nbs/api/data/synthetic/keypoints.ipynb #7ea72168
 _HIPS = indices(["pelvis", "right_hip", "left_hip"], UNION)
@@ -107,7 +108,7 @@ def missing_joints(points: Tensor, random: Random) -> Tensor:
     in_layout = constant(_IN_LAYOUT, points.device)[random.below(len(_LAYOUTS))]
     return ~in_layout | cut_off | dropped
 
-# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #866baf2d
+# %% ../../../nbs/api/data/synthetic/keypoints.ipynb #d1651624
 _DIFFICULTY_SKEW = 4
 _BASE_NOISE_MM = (5, 22)
 _DIFFICULT_NOISE_MM = 90
@@ -119,7 +120,7 @@ def _add_errors(points: Tensor, difficulty: Tensor, random: Random) -> Tensor:
     least, most = _BASE_NOISE_MM
     noise_mm = random.uniform(log(least), log(most), 1).exp() + _DIFFICULT_NOISE_MM * difficulty**2
     swapped = random.chance(_BASE_SWAP_CHANCE + _DIFFICULT_SWAP_CHANCE * difficulty**2, len(UNION))
-    points = torch.where(swapped[..., None], take(points, 1, mirrored(UNION)), points)
+    points = torch.where(swapped[..., None], swap_sides(points, UNION), points)
     return points + noise_mm[..., None] * random.normal(len(UNION), 2)
 
 # %% ../../../nbs/api/data/synthetic/keypoints.ipynb #cbefc232
