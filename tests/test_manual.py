@@ -79,8 +79,9 @@ def run_examples(page, **names):
 
 
 @pytest.fixture(autouse=True)
-def away_from_the_checkout(home, monkeypatch):
+def in_a_scratch_folder_with_short_logs(home, monkeypatch):
     monkeypatch.chdir(home)
+    monkeypatch.setattr("diffpose.training.loop._LOG_FRAMES", 4)  # or validation outweighs these runs of one step
 
 
 @pytest.fixture
