@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['FRAME_RATE', 'CAMERA_DISTANCE_MM', 'GOLDEN_ANGLE', 'error_and_jitter', 'measure_video']
 
-# %% ../../../nbs/api/evaluation/model_card/video.ipynb #50d53b20
+# %% ../../../nbs/api/evaluation/model_card/video.ipynb #d37b2c76
 from collections.abc import Sequence
-from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -30,7 +29,7 @@ def error_and_jitter(poses: Tensor, truth: Tensor) -> tuple[float, float]:
     acceleration_error = error.diff(2, dim=0)
     return float(error.norm(dim=-1).nanmean()), float(acceleration_error.norm(dim=-1).nanmean())
 
-# %% ../../../nbs/api/evaluation/model_card/video.ipynb #a6bffd99
+# %% ../../../nbs/api/evaluation/model_card/video.ipynb #4d2ed97c
 FRAME_RATE = 15
 CAMERA_DISTANCE_MM = 4000.0
 GOLDEN_ANGLE = 2.4  # radians; its multiples spread evenly round a circle
@@ -53,9 +52,8 @@ def _predict_rendered(truth: Tensor, style: str, predictor: Predictor, seed: int
 
 def _smoothed_poses(frames: list[Frame], seconds: float) -> Tensor:
     """The first person of each frame, smoothed over `seconds`; NaN where nobody was found."""
-    copies = (frame._replace(people=[replace(person) for person in frame.people]) for frame in frames)
     nobody = torch.full((len(JOINTS), 3), torch.nan)
-    return torch.stack([frame.people[0].pose if frame.people else nobody for frame in smooth_poses(copies, seconds)])
+    return torch.stack([frame.people[0].pose if frame.people else nobody for frame in smooth_poses(frames, seconds)])
 
 # %% ../../../nbs/api/evaluation/model_card/video.ipynb #3ae1cb4e
 def measure_video(
