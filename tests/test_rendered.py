@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from diffpose.data.dataset import Request
 from diffpose.data.mannequin import draw_mannequin
 from diffpose.data.mixture import Mixture
+from diffpose.data.mocap.clips import cmu_clips
 from diffpose.data.rendering.appearance import STYLES
 from diffpose.data.rendering.examples import load_rendered, render
 from diffpose.data.rendering.shards import pack_heatmaps, unpack_candidates
@@ -192,3 +193,13 @@ def test_a_batch_mixes_the_three_sources(wide_folder):
     guessed = seen.guess.flatten(1).any(1)
     assert (seen.guess - pose)[guessed].norm(dim=-1).mean(1).max() < 250  # shuffled together with their poses
     assert list(wide.calibration_sets()) == list(SOURCES)
+
+
+def test_a_run_that_trained_on_the_benchmarks_test_clips_is_not_scored_on_wide(wide_folder, monkeypatch):
+    monkeypatch.setattr("diffpose.data.mocap.datasets.cmu_motion", lambda source: demo_motion())
+    wide = open_wide(wide_folder)
+    assert wide.held_out_from([wide.record()]) is wide
+    test_clip = cmu_clips().query("split == 'test'")["key"].iloc[0]
+    record = {"name": "mocap", "clips": {"train": {"walk": test_clip}, "val": {}, "test": {}}}
+    with pytest.raises(InputError, match="trained on 1 of cmu's validation and test clips"):
+        wide.held_out_from([record])

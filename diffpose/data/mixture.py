@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_batch', 'keypoint_examples', 'heatmap_examples', 'Mixture']
 
-# %% ../../nbs/api/data/mixture.ipynb #9c5d87c6
+# %% ../../nbs/api/data/mixture.ipynb #aee9aa4f
 import hashlib
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..candidates import Candidates, for_joints, keypoint_candidates
 from .dataset import Batch, Dataset, Request, Split
+from .mocap.datasets import Benchmark, Record
 from .mocap.motion import cmu_motion
 from .rendering.augmentation import Detections, augmented
 from .rendering.examples import Rendered, load_rendered, rendered_checksum
@@ -97,7 +98,7 @@ def _shuffled_together(batches: list[Batch], candidates: int, generator: torch.G
     order = torch.randperm(len(pose), generator=generator, device=generator.device)
     return Batch(seen[order], pose[order])
 
-# %% ../../nbs/api/data/mixture.ipynb #87efe0aa
+# %% ../../nbs/api/data/mixture.ipynb #52ce660d
 _CALIBRATION_KEYPOINTS = 2000  # examples
 
 
@@ -112,6 +113,7 @@ class Mixture(Dataset):
     note = f"{CMU_NOTE} Also synthetic postures, simulated keypoints, and BlazePose on rendered mannequins."
 
     def __init__(self, folder: Path, variety: float, rendered_share: float) -> None:
+        self.folder = folder
         self.variety = variety
         self.rendered_share = rendered_share
         rendered_train = load_rendered(folder / "rendered/train")
@@ -143,6 +145,10 @@ class Mixture(Dataset):
 
     def split(self, name: str) -> Split:
         return self.benchmark.split(name)
+
+    def held_out_from(self, records: list[Record]) -> "Mixture":
+        Benchmark(benchmark_source(self.folder)).held_out_from(records)  # the same splits, so the same refusal
+        return self
 
     def calibration_sets(self) -> dict[str, Batch]:
         random = fresh_random(_CALIBRATION_KEYPOINTS, torch.Generator().manual_seed(0))
