@@ -6,7 +6,7 @@
 __all__ = ['NETWORKS', 'HEAD_SETTINGS', 'DATA_SETTINGS', 'PRESETS', 'Network', 'TransformerNetwork', 'PooledNetwork',
            'PeakNetwork', 'HeatmapNetwork', 'HeadSettings', 'DiffusionSettings', 'DDPMSettings', 'EnergySettings',
            'MixtureSettings', 'CVAESettings', 'NormalizingFlowSettings', 'Optimiser', 'Config', 'parse_changes',
-           'configure']
+           'all_changes', 'configure']
 
 # %% ../nbs/api/config.ipynb #cc0d21cb
 import hashlib
@@ -285,7 +285,7 @@ _FLOW = _MDN.change(preset="normalizing-flow", kind="normalizing-flow", embeddin
 
 PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _MDN, _CVAE, _FLOW, _SHIPPED, _TUNED)}
 
-# %% ../nbs/api/config.ipynb #d4e4b81a
+# %% ../nbs/api/config.ipynb #de5e32c7
 def parse_changes(text: str) -> dict[str, Any]:
     """`"name=value, …"` as a dictionary of numbers, booleans and words."""
     changes = {}
@@ -300,8 +300,12 @@ def parse_changes(text: str) -> dict[str, Any]:
     return changes
 
 
+def all_changes(changes: str = "", **settings: Any) -> dict[str, Any]:
+    """`changes`, and those `settings` that are not `None`."""
+    return {name: value for name, value in settings.items() if value is not None} | parse_changes(changes)
+
+
 def configure(preset: str = "fast", changes: str = "", **settings: Any) -> Config:
-    """A preset, with `changes` and those `settings` that are not `None`."""
+    """A preset, with `all_changes`."""
     check_choice("preset", preset, PRESETS)
-    given = {name: value for name, value in settings.items() if value is not None}
-    return PRESETS[preset].change(**given | parse_changes(changes))
+    return PRESETS[preset].change(**all_changes(changes, **settings))

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 import diffpose
 from diffpose.candidates import Candidates
 from diffpose.metrics import score
-from diffpose.model.acceleration import Int8Dense, works
-from diffpose.model.heads.ddpm import cosine_betas
+from diffpose.model.heads.schedule import cosine_betas
+from diffpose.model.kernels import Int8Dense, works
+from diffpose.observation import Observation
 from diffpose.speed.straightforward import Straightforward
 
 
@@ -30,25 +31,30 @@ def model(shared, tmp_path_factory):
 
 def test_schedule(model, expected):
     assert_close(cosine_betas(25).float(), expected["buffer/betas"])
-    assert_close(torch.tensor(model.process.deviation) ** 2, expected["buffer/posterior_variance"])
+    deviations = torch.tensor([model.head.schedule.posterior(step, step - 1).std for step in range(25)])
+    assert_close(deviations**2, expected["buffer/posterior_variance"])
 
 
 def test_condition(model, expected):
     xy = expected["candidates_xy"].long()
     value = expected["heatmaps"].float().flatten(2).gather(2, xy[..., 1] * 64 + xy[..., 0])
-    assert_close(model.embedding(Candidates(xy, value)), expected["condition"])
+    assert_close(model.embedding(Observation(Candidates(xy, value))), expected["condition"])
+
+
+def step_mean(head, noisy, step, noise):
+    return head.schedule.posterior(step, step - 1).mean(head.implied_clean(noisy, step, noise), noisy)
 
 
 def test_one_reverse_step(model, expected):
     noisy, steps = expected["noisy"], expected["t"]
-    noise = model.denoiser(noisy, steps[:, None], model.denoiser.entry.context(expected["condition"]))
+    noise = model.head.denoiser(noisy, steps[:, None], model.head.denoiser.context(expected["condition"]))
     assert_close(noise, expected["predicted_noise"])
-    means = torch.stack([model.process.step_mean(*each) for each in zip(noisy, steps.tolist(), noise)])
+    means = torch.stack([step_mean(model.head, *each) for each in zip(noisy, steps.tolist(), noise)])
     assert_close(means, expected["step_mean"], atol=2e-4, rtol=1e-4)
 
 
 def test_pose_vector(model, expected):
-    assert_close(model.variables.encode(expected["pose_mm"]), expected["pose_vector"])
+    assert_close(model.head.variables.encode(expected["pose_mm"]), expected["pose_vector"])
 
 
 @pytest.mark.parametrize("way", ["float32", "auto", "int8", "straightforward"])

@@ -1,6 +1,7 @@
 """`model.sample` on every variant, and on heatmaps as people have them."""
 
 import sys
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -12,10 +13,14 @@ import diffpose
 from diffpose.candidates import for_joints
 from diffpose.config import configure
 from diffpose.data.catalogue import Data
+from diffpose.data.dataset import Request
+from diffpose.data.synthetic.prior import demo_motion
+from diffpose.data.synthetic.simulated import Simulated
 from diffpose.evaluation import Scoring, score_model
 from diffpose.evaluation.ablations.variants import STUDIES, VARIANTS
+from diffpose.model.heads.denoiser import Denoiser
 from diffpose.model.model import DiffPose
-from diffpose.skeleton import MPII
+from diffpose.skeleton import COCO, MPII
 from diffpose.support.errors import InputError
 from diffpose.training.trainer import Trainer
 
@@ -35,9 +40,13 @@ def heatmaps(demo, model):
     return for_joints(demo.split("val").read(np.arange(20))[0], MPII, model.joints)
 
 
-@pytest.mark.parametrize("variant", [*STUDIES["components"], "1 without the peak", "96 candidates", "10 steps"])
-def test_every_kind_of_variant_trains_all_its_weights_and_samples(demo, variant):
-    config = configure("study", "batch_size=4, width=64").change(**VARIANTS[variant])
+@pytest.mark.parametrize(
+    ("preset", "variant"),
+    [("study", variant) for variant in [*STUDIES["components"], "1 without the peak", "96 rescaled", "10 steps"]]
+    + [(preset, "full") for preset in ("fast", "mdn", "cvae", "normalizing-flow")],
+)
+def test_every_kind_of_variant_trains_all_its_weights_and_samples(demo, preset, variant):
+    config = configure(preset, "batch_size=4, width=64").change(**VARIANTS[variant])
     trainer = Trainer(config, demo, torch.device("cpu"))
     trainer.advance()
     assert all(weight.grad.abs().sum() > 0 for weight in trainer.weights)
@@ -69,6 +78,63 @@ def test_useless_maps_are_refused_with_the_image_and_the_cause(model, heatmaps, 
     maps[7] = value
     with pytest.raises(InputError, match=f"image 7 .*{cause}"):
         model.sample(maps)
+
+
+def test_maps_that_sum_to_one_and_cocos_narrow_maps_are_read_as_confidences(demo, model):
+    coco = Simulated("demo", demo_motion(), "", joints=COCO)
+    batch = coco.examples(40, Request(candidates=0), torch.Generator().manual_seed(0))
+    maps = batch.observation.heatmaps
+
+    def error(maps, **options):
+        return (model.sample(maps, **options).mean(1) - batch.pose).norm(dim=-1).mean()
+
+    usual = error(for_joints(maps, COCO, model.joints))
+    assert error(maps, layout="coco17") == usual
+    assert error(maps[..., 8:56], layout="coco17") < 1.1 * usual
+    assert error(maps / maps.sum((2, 3), keepdim=True), layout="coco17") < 1.05 * usual
+    assert (
+        error(maps / 25 * 0.5, layout="coco17") > 1.2 * usual
+    )  # as faint maps would be read, if they were not rescaled
+
+
+@pytest.mark.parametrize(("preset", "changes"), [("paper", "width=64"), ("fast", ""), ("fast", "kind=flow")])
+def test_a_shorter_chain_calls_the_denoiser_that_often(preset, changes, monkeypatch):
+    calls = []
+    forward = Denoiser.forward
+    monkeypatch.setattr(Denoiser, "forward", lambda self, *given: calls.append(given[1]) or forward(self, *given))
+    model, maps = DiffPose(configure(preset, changes)), torch.rand(1, 16, 64, 64)
+    assert model.sample(maps, n=2, steps=3).isfinite().all() and len(set(calls)) == len(calls) == 3
+    assert torch.equal(model.sample(maps, n=2, steps=model.head.steps), model.sample(maps, n=2))
+
+
+@pytest.mark.parametrize("preset", ["mdn", "normalizing-flow"])
+def test_log_prob_is_the_density_that_sample_draws_from(preset):
+    """Importance weights from one untrained model's draws to another's density have a mean of 1."""
+    torch.manual_seed(0)
+    first = DiffPose(configure(preset, "width=16")).eval()
+    condition = torch.randn(1, 1, first.embedding.size)
+    first.head.variables = Unchanged()
+    second = deepcopy(first.head).requires_grad_(False)
+    for weight in second.parameters():
+        weight += 0.005 * torch.randn_like(weight)
+    with torch.no_grad():
+        vectors, size = first.head.noise_shape(1)
+        draws = first.head.sample(condition, torch.randn(vectors, 1, 20_000, size))
+        log_ratios = second.log_prob(condition, draws) - first.head.log_prob(condition, draws)
+    assert log_ratios.mean() < -0.01 and log_ratios.exp().mean().item() == pytest.approx(1, abs=0.03)
+    assert first.log_prob(torch.rand(2, 16, 64, 64), torch.rand(2, 5, 17, 3)).shape == (2, 5)
+
+
+class Unchanged:
+    """Pose variables that lose nothing."""
+
+    size = 48
+
+    def encode(self, vectors):
+        return vectors if vectors.shape[-1] == 48 else vectors[..., 1:, :].flatten(-2)
+
+    def decode(self, vectors):
+        return vectors
 
 
 def test_sampling_follows_changed_weights_and_leaves_the_global_seed_alone():

@@ -38,10 +38,10 @@ _Path = Annotated[str, Option("--data", help="The data set's folder, zip, store 
 _Detector = Annotated[str, Option(help="What made the heatmaps in one of the authors' HDF5 files.")]
 _Device = Annotated[str, Option(help="auto, cpu, cuda, …")]
 
-# %% ../../nbs/api/cli/app.ipynb #96d73163
+# %% ../../nbs/api/cli/app.ipynb #bda6011b
 @app.command()
 def train(
-    preset: Annotated[str, Option(help="fast, fast-hour, paper, study, shipped or shipped-tuned.")] = "fast",
+    preset: Annotated[str, Option(help="fast, paper, study, mdn, cvae, normalizing-flow, …")] = "fast",
     dataset: Annotated[str, Option(help="demo, cmu, mocap, h36m or wide.")] = "demo",
     data: _Path = "",
     seed: int = 42,
@@ -64,7 +64,7 @@ def train(
     report_training(run)
     print(run.folder)
 
-# %% ../../nbs/api/cli/app.ipynb #1dcc4954
+# %% ../../nbs/api/cli/app.ipynb #e2c3c0cc
 @app.command()
 def evaluate(
     run: Annotated[
@@ -77,6 +77,7 @@ def evaluate(
     frames: Annotated[int | None, Option(help="Score a fixed subset of this size.")] = None,
     seed: int = 0,
     precision: Annotated[str, Option(help="auto, float32, bfloat16 or int8.")] = "auto",
+    steps: Annotated[int | None, Option(help="A shorter chain than the model's own.")] = None,
     detector: _Detector = "hrnet-finetuned",
     frame_list: Annotated[str, Option(help="The list of H36MA's frames.")] = "",
     trained_with: Annotated[str, Option(help="The detector behind an authors' .pt file.")] = "hrnet-finetuned",
@@ -87,7 +88,7 @@ def evaluate(
     from diffpose.evaluation import Scoring, evaluate
     from diffpose.evaluation.reports import report_evaluation
 
-    scoring = Scoring(split, hypotheses, frames, seed, precision)
+    scoring = Scoring(split, hypotheses, frames, seed, precision, steps)
     report_evaluation(evaluate(run, Data(dataset, data, detector, False, frame_list), scoring, device, trained_with))
 
 # %% ../../nbs/api/cli/app.ipynb #9431b983

@@ -234,7 +234,7 @@ def _chosen_data(given: Data, usual: Data) -> Data:
         usual = replace(usual, path=given.path, detector=given.detector)
     return replace(usual, frame_list=given.frame_list or usual.frame_list)
 
-# %% ../../nbs/api/evaluation/scoring.ipynb #baf0174f
+# %% ../../nbs/api/evaluation/scoring.ipynb #0c1156d3
 def evaluate(
     run: str | Path | None = None,  # a run folder, a file of weights or "shipped"; by default the newest run
     data: Data | None = None,  # without one, or one with no name: the data set that it was trained on
@@ -248,7 +248,7 @@ def evaluate(
     weights = weights_of(run) if run else find_run().weights
     model = load(weights, device, trained_with)
     folder, usual = _folder_and_usual_data(weights)
-    dataset = _chosen_data(data or Data(""), usual).open()
+    dataset = _chosen_data(data or Data(""), usual).open().held_out_from(model.trained_on)
     name = scoring.folder_name(dataset)
 
     scores = score_model(model, dataset, scoring)

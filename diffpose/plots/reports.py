@@ -112,7 +112,7 @@ def plot_diversity(rows: pd.DataFrame) -> Figure:
     sns.move_legend(axes[-1], "upper left", bbox_to_anchor=(1, 1))
     return figure
 
-# %% ../../nbs/api/plots/reports.ipynb #112b8835
+# %% ../../nbs/api/plots/reports.ipynb #cd338ee8
 _OTHER_MAPS = 0.25  # how brightly they show
 
 
@@ -128,7 +128,7 @@ def plot_gallery(
     for frame, (top, *below) in enumerate(axes.T):
         joint = joints[frame]
         maps = heatmaps[frame].clamp_min(0)
-        top.imshow((maps[joint] / maps[joint].max()).maximum(_OTHER_MAPS * maps.amax(0)), cmap="magma")
+        top.imshow((maps[joint] / maps[joint].max()).maximum(_OTHER_MAPS * maps.amax(0)).numpy(), cmap="magma")
         top.set(title=JOINTS[joint].replace("_", " "), xticks=[], yticks=[])
         for ax, (name, view) in zip(below, panels):
             cloud = clouds[name][frame]

@@ -106,7 +106,7 @@ def _optimise(run: Run, trainer: Trainer) -> None:
             _save_state(run, trainer, log, seconds)
             saved = time.monotonic()
 
-# %% ../../nbs/api/training/loop.ipynb #c0bc30f1
+# %% ../../nbs/api/training/loop.ipynb #293d8521
 UNCALIBRATED = "Its spread is NOT CALIBRATED, for want of a validation split; for h36m, set validation."
 
 
@@ -120,15 +120,15 @@ def _begin(run: Run, trainer: Trainer, data: Data) -> None:
     run.describe(trainer.config, record, trainer.model.trained_on)
 
 
-def _finish(run: Run, model: DiffPose, dataset: Dataset) -> None:
+def _finish(run: Run, model: DiffPose, held_out: Dataset) -> None:
     if model.config.calibrate:
-        for source, examples in dataset.held_out_from(model.trained_on).calibration_sets().items():
+        for source, examples in held_out.calibration_sets().items():
             calibrate(model, source, examples)
     with atomic(run.weights) as file:
         file.write_bytes(save({name: tensor.contiguous() for name, tensor in model.state_dict().items()}))
     say(f"Finished: {run.folder}")
 
-# %% ../../nbs/api/training/loop.ipynb #453171ec
+# %% ../../nbs/api/training/loop.ipynb #7064827f
 def train(config: Config, data: Data, device: str = "auto") -> Run:
     """Train `config` on `data`, and return the finished run."""
     where = pick_device(device)
@@ -142,11 +142,12 @@ def train(config: Config, data: Data, device: str = "auto") -> Run:
             return run
         with torch.random.fork_rng([where] if where.type == "cuda" else []):
             trainer = Trainer(config, dataset, where, rank, processes)
+            held_out = dataset.held_out_from(trainer.model.trained_on) if config.calibrate else dataset  # it may refuse
             if rank == 0:
                 _begin(run, trainer, data)
             _optimise(run, trainer)
             if rank == 0:
-                _finish(run, trainer.model.eval(), dataset)
+                _finish(run, trainer.model.eval(), held_out)
         gather(None)  # nobody leaves before the weights are written
     return run
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Work', 'run_locally', 'slurm_parameters', 'run_on_slurm']
 
-# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #7e3cfaf8
+# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #c377e6d0
 import math
 import os
 import re
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -45,21 +46,23 @@ def run_locally(jobs: Sequence[Work], parallel: int) -> Iterator[Any]:
             del running[job]
             yield job
 
-# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #f1558346
+# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #4dbe11db
 def _minutes(limit: str) -> int:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
         raise InputError(f"A time limit is written as for sbatch, such as 600, 10:00:00 or 2-12, not {limit!r}.")
     days, _, clock = limit.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
-    seconds = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 1440 * int(days or 0) + math.ceil(sum(part * unit for part, unit in zip(parts, seconds)) / 60)
+    units = ("hours", "minutes", "seconds") if days or len(parts) == 3 else ("minutes", "seconds")
+    duration = timedelta(days=int(days or 0), **dict(zip(units, parts)))
+    return math.ceil(duration / timedelta(minutes=1))
 
 
 def slurm_parameters(options: str) -> dict[str, Any]:
     """submitit's parameters for sbatch's long `options`. By default a job has a GPU, four cores and a day."""
     given: dict[str, Any] = {}
     for option in shlex.split(options):
-        if not (match := re.fullmatch(r"--([a-z-]+)(?:=(.+))?", option)):
+        match = re.fullmatch(r"--([a-z-]+)(?:=(.+))?", option)
+        if not match:
             raise InputError(f'Slurm options are written as in "--partition=gpu --time=10:00:00", not {option!r}.')
         given[match[1].replace("-", "_")] = match[2] or True
     usual = {"job_name": "diffpose", "cpus_per_task": 4, "time": _minutes(str(given.pop("time", "1-0")))}
@@ -67,10 +70,11 @@ def slurm_parameters(options: str) -> dict[str, Any]:
         usual["gpus_per_node"] = 1
     return usual | {"additional_parameters": given}
 
-# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #e22d38bc
+# %% ../../../nbs/api/evaluation/ablations/clusters.ipynb #8c0f5672
 def run_on_slurm(jobs: Sequence[Work], parallel: int, options: str) -> Iterator[Any]:
     """Submit `jobs` with sbatch's `options`, to run `parallel` at a time."""
-    submitit, parameters = require("submitit", "cluster"), slurm_parameters(options)
+    submitit = require("submitit", "cluster")
+    parameters = slurm_parameters(options)
     try:
         executor = submitit.SlurmExecutor(home() / "outputs/jobs", max_num_timeout=100)
         executor.update_parameters(array_parallelism=parallel, **parameters)

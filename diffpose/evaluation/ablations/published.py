@@ -10,7 +10,7 @@ from io import StringIO
 
 import pandas as pd
 
-# %% ../../../nbs/api/evaluation/ablations/published.ipynb #b58c2fdd
+# %% ../../../nbs/api/evaluation/ablations/published.ipynb #5d245e62
 _HUMAN36M = """method,hypotheses,h36m mpjpe,h36m pa_mpjpe,h36ma mpjpe,h36ma pa_mpjpe,h36ma pck,h36ma cps,h36ma symmetry
 Li and Lee 2019,5,52.7,42.6,81.1,66.0,85.7,119.9,
 Li and Lee 2020,10,73.9,44.3,,,,,
@@ -35,7 +35,8 @@ DiffPose original,10000,80.0,55.1,92.8,90.7,91.4,91.7"""
 
 def published(dataset: str) -> pd.DataFrame:
     """A row per protocol, method and number of hypotheses. It is empty for a data set that the paper did not use."""
-    if not (text := {"h36m": _HUMAN36M, "3dhp": _MPI3DHP}.get(dataset)):
+    text = {"h36m": _HUMAN36M, "3dhp": _MPI3DHP}.get(dataset)
+    if not text:
         return pd.DataFrame(columns=["protocol", "method", "hypotheses", "mpjpe"])
     wide = pd.read_csv(StringIO(text), index_col=["method", "hypotheses"])
     wide.columns = pd.MultiIndex.from_tuples([name.rsplit(" ", 1) for name in wide], names=["protocol", None])

@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['Job', 'plan', 'run_jobs']
 
-# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #67427a8d
+# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #f3c6339f
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from ...config import Config
+from ...config import Config, configure
 from ...data.catalogue import Data
 from ...data.dataset import Dataset
 from .. import Scoring, evaluate
 from .clusters import run_locally, run_on_slurm
+from .rivals import rival_configs
 from .variants import STUDIES, VARIANTS
 from ...support.errors import InputError, check_choice, require
 from ...support.progress import progress, say
 from ...training.loop import train
 from ...training.runs import run_for
 
-# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #1aa84044
+# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #581c687c
 @dataclass(frozen=True)
 class Job:
     """One run, and the ways to score it."""
@@ -37,7 +38,8 @@ class Job:
         metrics = run_for(self.config, dataset.name, dataset.fingerprint).folder / "metrics"
 
         def done(scoring: Scoring) -> bool:
-            summary, split = metrics / scoring.folder_name(dataset) / "summary.csv", dataset.split(scoring.split)
+            summary = metrics / scoring.folder_name(dataset) / "summary.csv"
+            split = dataset.split(scoring.split)
             wanted = {protocol.name for protocol in split.protocols() if len(protocol.rows)} if split else set()
             return summary.exists() and wanted <= set(pd.read_csv(summary)["protocol"])
 
@@ -52,20 +54,36 @@ class Job:
         """What submitit queues again when Slurm pre-empts this job or its time runs out."""
         return require("submitit", "cluster").helpers.DelayedSubmission(self)
 
-
-def plan(study: str, base: Config, data: list[Data], seeds: list[int], scoring: Scoring, curve: Scoring) -> list[Job]:
-    """A study's jobs. The full model is also scored for the `curve` against the number of hypotheses."""
-    check_choice("study", study, STUDIES)
+# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #87b64c8f
+def plan(
+    study: str,
+    preset: str,
+    changes: dict[str, Any],  # for every run
+    data: list[Data],
+    seeds: list[int],
+    scoring: Scoring,
+    curve: Scoring,
+) -> list[Job]:
+    """The jobs of a `study`."""
+    check_choice("study", study, [*STUDIES, "rivals"])
     if (study == "detector") != (len(data) == 2):
         raise InputError("The detector study, and no other, takes a second store as `original_data`.")
-    configs = dict.fromkeys(base.change(seed=seed, **VARIANTS[name]) for name in STUDIES[study] for seed in seeds)
+    scorings: dict[Config, tuple[Scoring, ...]] = {}
+    if study == "rivals":
+        scorings = dict.fromkeys(rival_configs(preset, changes).values(), (scoring, curve))
+    else:
+        base = configure(preset, **changes)
+        for name in STUDIES[study]:
+            config = base.change(**VARIANTS[name])
+            scorings[config] = (scoring, curve) if config == base else (scoring,)
     return [
-        Job(config, each.resolved(), (scoring, curve) if config == base.change(seed=config.seed) else (scoring,))
-        for config in configs
+        Job(config.change(seed=seed), each.resolved(), ways)
+        for config, ways in scorings.items()
+        for seed in dict.fromkeys(seeds)
         for each in data
     ]
 
-# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #a1f47ef9
+# %% ../../../nbs/api/evaluation/ablations/sweeps.ipynb #7c657ec3
 def run_jobs(jobs: list[Job], cluster: str = "local", parallel: int | None = None, slurm: str = "") -> None:
     """Run the unfinished `jobs`, `parallel` at once: by default one here, and all on Slurm, with sbatch's options."""
     check_choice("cluster", cluster, ("local", "slurm"))
@@ -76,13 +94,15 @@ def run_jobs(jobs: list[Job], cluster: str = "local", parallel: int | None = Non
     say(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs are already finished.")
     if not waiting:
         return
-    here = cluster == "local"
-    ended = run_locally(waiting, parallel or 1) if here else run_on_slurm(waiting, parallel or len(waiting), slurm)
-    failures = [
-        f"\n  {job.paths.stderr}: {_cause(error)}"
-        for job in progress(ended, "Jobs", total=len(waiting))
-        if (error := job.exception())
-    ]
+    if cluster == "local":
+        ended = run_locally(waiting, parallel or 1)
+    else:
+        ended = run_on_slurm(waiting, parallel or len(waiting), slurm)
+    failures = []
+    for job in progress(ended, "Jobs", total=len(waiting)):
+        error = job.exception()
+        if error:
+            failures.append(f"\n  {job.paths.stderr}: {_cause(error)}")
     if failures:
         raise InputError(
             f"{len(failures)} of {len(waiting)} jobs failed. The same command redoes them:{''.join(failures)}"
@@ -91,4 +111,5 @@ def run_jobs(jobs: list[Job], cluster: str = "local", parallel: int | None = Non
 
 def _cause(error: Exception) -> str:
     """The last exception in submitit's report, if there was one."""
-    return ["it was killed or cancelled", *re.findall(r"^[\w.]*Error\b.*", str(error), re.M)][-1]
+    exceptions = re.findall(r"^[\w.]*Error\b.*", str(error), re.M)
+    return exceptions[-1] if exceptions else "it was killed or cancelled"
