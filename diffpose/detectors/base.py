@@ -54,7 +54,7 @@ class Crop(NamedTuple):
         """3D points `(..., N, 3)` in the crop's axes, turned back into the camera's."""
         return turn(points, "z", torch.tensor(self.angle))
 
-# %% ../../nbs/api/detectors/base.ipynb #183e60aa
+# %% ../../nbs/api/detectors/base.ipynb #34dedafb
 @dataclass(frozen=True)
 class Detection:
     """What a detector saw of one person."""
@@ -64,6 +64,7 @@ class Detection:
     keypoints: Tensor  # (J, 2), image pixels
     scores: Tensor  # (J,), 0 to 1
     guess: Tensor | None = None  # (17, 3), the detector's own 3D pose, in the crop's axes
+    confidence: float = 1.0  # 0 to 1, that this is a person; 1 for someone whom the user's box points out
 
 
 class Finder(ABC):
@@ -81,6 +82,11 @@ class Detector(ABC):
     joints: tuple[str, ...]
     needs_boxes = False  # if so, it finds nobody by itself, and is paired with a `Finder`
     has_thread_pool = False  # whether it runs outside torch, on threads of its own
+
+    @property
+    def source(self) -> str:
+        """The source that a model reads these heatmaps as. It is `name`, unless they pass for another's."""
+        return self.name
 
     @abstractmethod
     def detect(self, image: np.ndarray, boxes: np.ndarray | None = None) -> list[Detection]:

@@ -58,7 +58,7 @@ def default_detector(weights: str | Path | None = None) -> Detector:
     """The detector whose heatmaps the shipped model reads."""
     return load_detector(DEFAULT_DETECTOR, weights)
 
-# %% ../../nbs/api/detectors/catalogue.ipynb #ad150286
+# %% ../../nbs/api/detectors/catalogue.ipynb #c56ff27f
 MIN_FOLLOWED_SCORE = 0.2  # the mean over the joints
 MIN_FOLLOWED_PIXELS = 2  # the keypoints' standard deviation; below it there is nothing to crop
 
@@ -80,6 +80,11 @@ class WithFinder(Detector):
         self.name = detector.name
         self.joints = detector.joints
         self.has_thread_pool = detector.has_thread_pool
+
+    @property
+    def source(self) -> str:
+        """The detector's own."""
+        return self.detector.source
 
     def detect(self, image: np.ndarray, boxes: np.ndarray | None = None) -> list[Detection]:
         """One detection per box, the user's or else the finder's."""
