@@ -16,12 +16,13 @@ NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_check
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 API = ROOT / "nbs/api"
 USE_THE_INSTALLED_PACKAGE = """
-import diffpose, numpy
+import diffpose
 from diffpose.cli.app import app
+from diffpose.geometry import standing_pose
 
 app(["evaluate", "--frames", "10"], standalone_mode=False)
 app(["predict", "photo.jpg"], standalone_mode=False)
-diffpose.lift(numpy.random.default_rng(0).uniform(50, 400, (17, 2))).pose
+diffpose.lift(standing_pose()[:, :2] + 1000, layout="h36m17").pose
 print(diffpose.__file__)
 """
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Case', 'all_cases', 'run_cases']
 
-# %% ../../nbs/api/speed/suite.ipynb #cade0046
+# %% ../../nbs/api/speed/suite.ipynb #3df024ab
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pandas as pd
 
 from ..config import configure
+from ..geometry import standing_pose
 from ..model.model import DiffPose
 from . import work
 from .timing import matrix_rate, measure, sampling_operations
@@ -48,7 +49,7 @@ def _sampling_cases(device: str) -> list[Case]:
         cases += [Case("sample", f"{people} × {n}", "lift", work.lifting, (people, n)) for people, n in _LIFTING_SIZES]
     return cases
 
-# %% ../../nbs/api/speed/suite.ipynb #2d5a9732
+# %% ../../nbs/api/speed/suite.ipynb #114a2a7e
 def _research_cases(device: str) -> list[Case]:
     return [
         Case("metrics", "64 × 200", "straightforward", work.scoring, ("straightforward", 64, 200, device)),
@@ -65,11 +66,12 @@ def _research_cases(device: str) -> list[Case]:
 
 
 def _starting_cases() -> list[Case]:
+    keypoints = (standing_pose()[:, :2] + 1000).int().tolist()
     commands = {
         "import diffpose": ("-c", "import diffpose"),
         "diffpose --help": ("-m", "diffpose", "--help"),
         "import torch": ("-c", "import torch"),
-        "import and first lift": ("-c", "import diffpose, numpy; diffpose.lift(numpy.random.rand(17, 2)).pose"),
+        "import and first lift": ("-c", f"import diffpose; diffpose.lift({keypoints}, layout='h36m17').pose"),
     }
     return [Case("start", "new process", way, work.python, arguments) for way, arguments in commands.items()]
 

@@ -75,7 +75,7 @@ def coverage(people: list[Person], truth: Tensor) -> dict[str, float]:
         "ece": calibration_error(truth_ranks(hypotheses, truth)),
     }
 
-# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #fdd9d876
+# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #932594ff
 _BELOW_THE_HIPS = indices(["left_knee", "right_knee", "left_ankle", "right_ankle"], COCO)
 
 
@@ -102,7 +102,7 @@ def lifting_by_kind(model: DiffPose, motion: Tensor, count: int = 500) -> pd.Dat
     rows = {}
     for name in progress(["mocap", "mocap, wide cameras", "mocap, no legs", *postures], "Kinds"):
         points, scores, truth = _simulated_keypoints(name, recorded)
-        people = lift(points, scores, layout="coco17", model=model)
+        people = lift(points, scores, layout="coco17", model=model, y_axis="down")
         assert isinstance(people, list)
         label = f"{name} (held out)" if name in HELD_OUT else name
         rows[label] = coverage(people, truth)
