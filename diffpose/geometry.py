@@ -16,18 +16,18 @@ from torch.nn.functional import normalize
 
 from .skeleton import BONE_LENGTHS_MM, JOINTS, PARENTS, indices
 
-# %% ../nbs/api/geometry.ipynb #60643882
+# %% ../nbs/api/geometry.ipynb #2f617b4e
 @cache
-def constant(values: tuple, device: torch.device) -> Tensor:
+def constant(values: tuple, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`values` as a tensor on `device`, with floats as float32. It is shared: never change it in place."""
     with torch.inference_mode(False):
-        table = torch.tensor(values, device=device)
+        table = torch.tensor(values, dtype=dtype, device=device)
         return table.float() if table.is_floating_point() else table
 
 
 def take(tensor: Tensor, dim: int, index: Sequence[int]) -> Tensor:
     """The entries `index` along `dim`."""
-    return tensor.index_select(dim, constant(tuple(index), tensor.device))
+    return tensor.index_select(dim, constant(tuple(index), tensor.device, torch.long))  # (0, 3) equals (0.0, 3.0)
 
 # %% ../nbs/api/geometry.ipynb #1aec86f6
 def _bones_to(joint: int) -> list[int]:
@@ -67,7 +67,7 @@ def standing_pose() -> Tensor:
     directions = [*right_leg, *left_leg, *trunk_and_head, *left_arm, *right_arm]
     return typical_pose(torch.tensor(directions, dtype=torch.float32))
 
-# %% ../nbs/api/geometry.ipynb #c6495504
+# %% ../nbs/api/geometry.ipynb #fb7fb8d9
 def rotate(points: Tensor, rotation: Tensor) -> Tensor:
     """Turn `points` by the rotation vector `rotation` (axis times radians). The two broadcast."""
     angle = rotation.norm(dim=-1, keepdim=True)
@@ -82,8 +82,9 @@ def turn(points: Tensor, axis: str, radians: Tensor) -> Tensor:
     cos = radians.cos()[..., None]
     sin = radians.sin()[..., None]
     parts = list(points.unbind(-1))
-    parts[first] = cos * points[..., first] - sin * points[..., second]
-    parts[second] = sin * points[..., first] + cos * points[..., second]
+    u, v = parts[first], parts[second]
+    parts[first] = cos * u - sin * v
+    parts[second] = sin * u + cos * v
     return torch.stack(torch.broadcast_tensors(*parts), -1)
 
 
