@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 from threading import Barrier
 
@@ -24,8 +26,10 @@ from diffpose.cli.predict import predict as command
 from diffpose.config import configure
 from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop, Detection, Detector
+from diffpose.detectors.catalogue import WithFinder, default_detector
 from diffpose.geometry import standing_pose, turn
 from diffpose.io.images import read_image
+from diffpose.io.keypoints.options import KeypointOptions
 from diffpose.io.videos import read_video
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
@@ -120,7 +124,7 @@ class NeedsBoxes(Detector):
 
 
 def test_another_detector_needs_its_own_model():
-    detector = predictor.WithFinder(NeedsBoxes())
+    detector = WithFinder(NeedsBoxes())
     with pytest.raises(InputError, match="cannot read the heatmaps of hrnet-original"):
         diffpose.predict(PHOTO, detector=detector)
     model = DiffPose(configure("fast"), "hrnet-original").eval()
@@ -130,7 +134,7 @@ def test_another_detector_needs_its_own_model():
 
 def test_identity_survives_a_loss_and_a_newcomer_gets_another(clip):
     other = draw_mannequin(standing_pose(), PLACE, seed=1, side=256, clutter=False).image
-    tracker, seen = Tracker(predictor.default_detector(None)), []
+    tracker, seen = Tracker(default_detector()), []
     for step, image in enumerate(clip):
         image = np.hstack([image * (step not in (3, 4)), other * (step >= 8)])
         seen.append({who: each.crop.x > 200 for who, each in tracker.step(image, step / 5).items()})
@@ -305,6 +309,33 @@ def test_a_folder_of_keypoint_files(tmp_path):
     assert result.exit_code == 0 and "1.json: no person found" in result.output
     table = pd.read_csv(tmp_path / "out/0.json.csv")
     assert table["identity"].tolist() == [0, 1] and table["nose_x_px"][0] == pytest.approx(640 * points[0], abs=0.01)
+
+
+def test_the_command_reads_a_file_per_frame_as_predict_does(home):
+    folder = home / "cartwheel"
+    folder.mkdir()
+    for frame, angle in {2: 0.0, 3: None, 9: 0.3, 10: 3.1, 11: 0.1}.items():
+        people = []
+        if angle is not None:
+            points = turn(standing_pose(), "z", torch.tensor(angle))[:, :2] / 5 + 300
+            people = [{"pose_keypoints_2d": np.column_stack([points, np.ones(17)]).ravel().tolist()}]
+        (folder / f"cam_{frame}.json").write_text(json.dumps({"people": people}))
+    expected = diffpose.predict(folder, n=8, layout="h36m17")
+    assert [person.frame for person in expected] == [2, 9, 10, 11]
+
+    result = run(folder, "--out", home, "--layout", "h36m17", "--formats", "npz")
+    assert result.exit_code == 0 and "cam_3.json: no person found" in result.output
+    for person in expected:
+        arrays = np.load(home / f"cam_{person.frame}.json.npz")
+        assert (arrays["source"][0], arrays["frame"][0]) == (person.source, person.frame)
+        assert np.array_equal(arrays["hypotheses"][0], person.hypotheses)
+
+    refused = run(folder, "--out", home / "wrong", "--layout", "body25")
+    assert refused.exit_code == 1 and listing(home / "wrong") == []
+
+
+def test_every_keypoint_option_is_a_flag():
+    assert {field.name for field in fields(KeypointOptions)} <= set(signature(command).parameters)
 
 
 def test_the_command_imports_nothing_heavy():

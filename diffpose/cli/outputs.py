@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FORMATS', 'suffixes_for', 'write_frames', 'Outputs', 'predict_files']
 
-# %% ../../nbs/api/cli/outputs.ipynb #891efcad
-from collections.abc import Callable, Collection, Iterator, Sequence
+# %% ../../nbs/api/cli/outputs.ipynb #af506385
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -19,6 +19,7 @@ from ..io.provenance import reserve_results
 from ..io.tables import WRITERS
 from ..plots.overlay import draw_frame
 from ..prediction.person import Frame
+from ..prediction.photos import FileFrames
 from ..prediction.videos import video_writer
 from ..results import AddFrame, FrameLike
 from ..support.errors import InputError
@@ -95,7 +96,7 @@ def write_frames(frames: Iterator[Frame], paths: Sequence[Path]) -> tuple[int, I
             for add in writers:
                 add(frame)
 
-# %% ../../nbs/api/cli/outputs.ipynb #fd01dc39
+# %% ../../nbs/api/cli/outputs.ipynb #08e2d743
 @dataclass(frozen=True)
 class Outputs:
     """Where results go, and in which formats."""
@@ -132,17 +133,22 @@ def _predict_file(file: Path, frames: Iterator[Frame], outputs: Outputs, inputs:
 
 
 def predict_files(
-    files: Sequence[Path], frames_of: Callable[[Path], Iterator[Frame]], outputs: Outputs
+    files: Sequence[Path], frames_by_file: Iterable[FileFrames], outputs: Outputs
 ) -> tuple[list[Path], int]:
     """Write each file's results. Returns what was written, and the number of failures reported."""
     clear_partial_files(outputs.folder)
     inputs = {file.resolve() for file in files}
     written: list[Path] = []
     failures = 0
-    for file in progress(files, "Predicting", disable=len(files) == 1, unit="file", leave=False):
+    reported = None
+    for file, frames in progress(
+        frames_by_file, "Predicting", total=len(files), disable=len(files) == 1, unit="file", leave=False
+    ):
         try:
-            written += _predict_file(file, frames_of(file), outputs, inputs)
+            written += _predict_file(file, frames, outputs, inputs)
         except InputError as error:
-            report(file, error)
+            if error is not reported:  # the files of a sequence fail as one
+                report(file, error)
+            reported = error
             failures += 1
     return written, failures

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['predict']
 
-# %% ../../nbs/api/cli/predict.ipynb #ceaa1ec1
+# %% ../../nbs/api/cli/predict.ipynb #6220ab22
 import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,7 +41,7 @@ def _parse_size(text: str) -> tuple[int, int]:
         raise InputError(f"An image size is width x height, such as 1920x1080, not {text!r}.")
     return int(match[1]), int(match[2])
 
-# %% ../../nbs/api/cli/predict.ipynb #776c802a
+# %% ../../nbs/api/cli/predict.ipynb #89dcb345
 def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
     """The files that `paths` stand for, each once, and the number of folders that hold none."""
     from diffpose.io.folders import files_in, say_left_out
@@ -72,8 +71,8 @@ def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
 
 def _load_parts(model: str, hrnet: str, blazepose: str) -> tuple["DiffPose | None", "Detector | None"]:
     """The model and the detector that the options name, or None for a default."""
+    from diffpose.detectors.catalogue import WithFinder, default_detector
     from diffpose.detectors.hrnet import HRNet
-    from diffpose.prediction.predictor import WithFinder, default_detector
     from diffpose.training.checkpoints import load
 
     detector: Detector | None = None
@@ -86,7 +85,7 @@ def _load_parts(model: str, hrnet: str, blazepose: str) -> tuple["DiffPose | Non
     network = load(model, detector=trained_with) if model else None
     return network, detector
 
-# %% ../../nbs/api/cli/predict.ipynb #08880cee
+# %% ../../nbs/api/cli/predict.ipynb #7e0027ba
 def predict(
     inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
@@ -113,8 +112,9 @@ def predict(
     from diffpose.cli.outputs import FORMATS, Outputs, predict_files
     from diffpose.io.folders import kind_of
     from diffpose.io.keypoints.options import KeypointOptions
-    from diffpose.prediction.photos import frames_of
-    from diffpose.prediction.predictor import Predictor, torch_threads
+    from diffpose.prediction.photos import frames_by_file
+    from diffpose.prediction.predictor import Predictor
+    from diffpose.support.threads import torch_threads
 
     folder = out.expanduser() if out else home() / "outputs/predictions"
     outputs = Outputs(folder, formats.lower().replace(",", " ").split(), overwrite)
@@ -128,7 +128,7 @@ def predict(
 
     needs_detector = any(file.is_file() and kind_of(file) in ("photo", "video") for file in files)
     with torch_threads(predictor.threads()) if needs_detector else nullcontext():
-        written, failures = predict_files(files, partial(frames_of, predictor=predictor, options=options), outputs)
+        written, failures = predict_files(files, frames_by_file(files, predictor, options), outputs)
     if len(files) > 1 and written:
         written = [folder]
     for path in written:
