@@ -140,6 +140,12 @@ def test_containers(tmp_path, name, codec, format):
     assert np.allclose([frame.time for frame in read_video(path)], np.arange(16) / 25)
 
 
+def test_tags_need_not_be_utf8(tmp_path):
+    path = film(tmp_path / "old.avi", PANNING, "mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert len(list(read_video(path))) == 16
+
+
 def test_a_gif_is_a_video_if_it_moves(tmp_path):
     first, *rest = map(Image.fromarray, PANNING[:3])
     first.save(tmp_path / "still.gif")

@@ -8,8 +8,9 @@ def film(path, images, codec="libx264", pixels=None, matrix=None, rate=10, encod
     """Write `images`. `matrix` is the display matrix `[[a, b], [c, d]]`, and `encoder` holds the codec's options."""
     with av.open(str(path), "w", format, options=options) as container:
         track = container.add_stream(codec, rate=rate, options=encoder)
-        track.height, track.width = images[0].shape[:2]
-        track.pix_fmt = pixels or ("yuv444p" if codec == "libx264" else "yuv420p")
+        context = track.codec_context
+        context.height, context.width = images[0].shape[:2]
+        context.pix_fmt = pixels or ("yuv444p" if codec == "libx264" else "yuv420p")
         if matrix is not None:
             (a, b), (c, d) = np.round(np.array(matrix) * 2**16).astype(int).tolist()
             track.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 2**30])

@@ -19,7 +19,7 @@ from .images import check_size
 from ..support.errors import InputError, reading
 from ..support.progress import say
 
-# %% ../../nbs/api/io/videos.ipynb #d82c35d6
+# %% ../../nbs/api/io/videos.ipynb #5ee897b9
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp"}
 VIDEO_SUFFIXES |= {".flv", ".ogv", ".ts", ".mxf", ".mjpeg", ".mjpg"}
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
@@ -30,11 +30,15 @@ def _open_video(path: Path) -> Iterator[tuple[Any, Any]]:
     """The container, and its main video track."""
     import av
 
+    # Tags need not be UTF-8. From version 19 on PyAV allows for that, and no longer takes the option.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     # An absolute path, since FFmpeg takes "12:30.mp4" for a protocol.
-    with reading(path, "a video"), av.open(str(path.resolve()), metadata_errors="replace") as container:
+    with reading(path, "a video"), av.open(str(path.resolve()), **lenient) as container:
         track = container.streams.best("video")
         if track is None or track.disposition & av.stream.Disposition.attached_pic:
             raise ValueError("it has no video track")
+        if track.codec_context is None:
+            raise ValueError("FFmpeg has no decoder for it")
         yield container, track
 
 
@@ -44,7 +48,7 @@ def is_video(path: Path) -> bool:
         with _open_video(path) as (container, track):
             name = container.format.name
             is_still = name == "image2" or name.endswith("_pipe")
-            return bool(track.width) and not is_still and name not in _TEXT_FORMATS
+            return bool(track.codec_context.width) and not is_still and name not in _TEXT_FORMATS
     except InputError:
         return False
 
@@ -163,7 +167,7 @@ class _Decoder:
             self.damaged = True
             self._suspect_frames = _MOST_REORDERED
 
-# %% ../../nbs/api/io/videos.ipynb #2151e472
+# %% ../../nbs/api/io/videos.ipynb #e0064467
 _LENGTH_TOLERANCE = 0.25  # seconds
 
 
@@ -180,7 +184,7 @@ def read_video(path: Path) -> Iterator[VideoFrame]:
     from av.video.reformatter import VideoReformatter
 
     with _open_video(path) as (container, track):
-        check_size(track.width or 1, track.height or 1)
+        check_size(track.codec_context.width or 1, track.codec_context.height or 1)
         pixel_aspect = float(track.sample_aspect_ratio or 1)
         decoder = _Decoder(container, track)
         scaler = VideoReformatter()  # one for all frames, since it keeps its tables

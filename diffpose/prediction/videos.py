@@ -16,7 +16,7 @@ import numpy as np
 from ..support.errors import InputError
 from ..support.files import atomic
 
-# %% ../../nbs/api/prediction/videos.ipynb #1c17977c
+# %% ../../nbs/api/prediction/videos.ipynb #570c642a
 _TICK = Fraction(1, 90_000)  # seconds
 
 
@@ -27,13 +27,14 @@ def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
 
     with atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
         track = container.add_stream("libx264", rate=30, options={"preset": "ultrafast", "crf": "24"})
-        track.codec_context.time_base = _TICK
+        encoder = track.codec_context
+        encoder.time_base = _TICK
         last_stamp = -1
 
         def add(time: float, image: np.ndarray) -> None:
             nonlocal last_stamp
             if last_stamp < 0:  # H.264 needs even sides
-                track.height, track.width = (side + side % 2 for side in image.shape[:2])
+                encoder.height, encoder.width = (side + side % 2 for side in image.shape[:2])
             last_stamp = max(round(time / _TICK), last_stamp + 1)
             frame = av.VideoFrame.from_ndarray(image, format="rgb24")
             frame.pts = last_stamp
