@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'fold', 'FoldedEntry', 'resolve_precision', 'accelerate', 'Graphed']
 
-# %% ../../nbs/api/model/acceleration.ipynb #3a7bc332
+# %% ../../nbs/api/model/acceleration.ipynb #aa426ba0
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
+from threading import Lock
 from typing import Any
 
 import torch
@@ -113,7 +114,7 @@ def accelerate(embedding: nn.Module, head: Head, precision: str) -> tuple[nn.Mod
     _swap_kernels(copies, precision)
     return copies.embedding, copies.head
 
-# %% ../../nbs/api/model/acceleration.ipynb #96c42202
+# %% ../../nbs/api/model/acceleration.ipynb #b0615f81
 class Graphed:
     """Calls a function of an observation and a tensor. On CUDA, shapes that keep coming back replay a graph."""
 
@@ -122,12 +123,17 @@ class Graphed:
 
     def __init__(self, function: Callable[[Observation, Tensor], Tensor]) -> None:
         self.function = function
+        self.lock = Lock()  # a graph has one set of inputs, whichever thread calls
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Any, list[Tensor], Tensor]] = {}
 
     def __call__(self, observation: Observation, tensor: Tensor) -> Tensor:
         if not tensor.is_cuda:
             return self.function(observation, tensor)
+        with self.lock:
+            return self._replay(observation, tensor)
+
+    def _replay(self, observation: Observation, tensor: Tensor) -> Tensor:
         inputs = [*observation.tensors(), tensor]
         shapes = tuple(each.shape for each in inputs)
         self.calls[shapes] += 1

@@ -97,7 +97,7 @@ def _build_sampler(embedding: nn.Module, head: Head, precision: str, steps: int)
 
     return Graphed(sampler) if head.replayable else sampler
 
-# %% ../../nbs/api/model/model.ipynb #ae8dc232
+# %% ../../nbs/api/model/model.ipynb #feaac81a
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 
@@ -154,7 +154,7 @@ class DiffPose(nn.Module):
                 if z0:
                     noise[1:] = 0
                 found = sampler(drawn, noise)
-                piece.copy_(found if seen.to_camera is None else found @ seen.to_camera[:, None])
+                piece.copy_(found if seen.to_camera is None else found @ seen.to_camera[:, None].float())
         return poses
 
     @torch.no_grad()
@@ -171,9 +171,9 @@ class DiffPose(nn.Module):
         given = torch.as_tensor(poses, dtype=torch.float32)
         if given.ndim != 4 or len(given) != len(seen) or given.shape[2:] != (17, 3):
             raise InputError(f"Poses must have shape ({len(seen)}, n, 17, 3), not {tuple(given.shape)}.")
-        as_seen = (
-            given.to(self.device) if seen.to_camera is None else given.to(self.device) @ seen.to_camera[:, None].mT
-        )
+        as_seen = given.to(self.device)
+        if seen.to_camera is not None:
+            as_seen = as_seen @ seen.to_camera[:, None].mT.float()
         drawn = self.with_candidates(seen, 1, torch.Generator(self.device).manual_seed(seed))
         return self.head.log_prob(self.embedding(drawn)[:, None], as_seen).to(given.device)
 
@@ -199,7 +199,7 @@ class DiffPose(nn.Module):
         guess = observation.guess
         if guess is None:
             guess = self.temperature.new_zeros(len(observation), 17, 3)
-        return replace(observation, source=source, guess=guess)
+        return replace(observation, source=source, guess=guess.float())
 
     def with_candidates(self, observation: Observation, n: int, generator: torch.Generator) -> Observation:
         """What the embedding sees, for `n` hypotheses each: a row per person, or per hypothesis if it asks."""
