@@ -68,7 +68,7 @@ LEGS = np.arange(17) >= 13
 def test_absent_joints_as_people_mark_them(position, score, image_size):
     marked = np.where(LEGS[:, None], position, keypoints())
     person = diffpose.lift(marked, np.where(LEGS, score, 0.9), n=5, image_size=image_size)
-    assert same_hypotheses(person, diffpose.lift(keypoints(), np.where(LEGS, 0, 0.9), n=5))
+    assert same_hypotheses(person, diffpose.lift(keypoints(), np.where(LEGS, 0, 0.9), n=5, image_size=image_size))
 
 
 def test_masked_values_are_unknown():
@@ -111,7 +111,8 @@ def test_a_third_column_is_a_score_or_a_depth():
 def test_normalised_coordinates_need_the_size(size):
     with pytest.raises(InputError, match="image_size"):
         diffpose.lift(keypoints() / size)
-    assert same_hypotheses(diffpose.lift(keypoints() / size, n=5, image_size=size), diffpose.lift(keypoints(), n=5))
+    in_pixels = diffpose.lift(keypoints(), n=5, image_size=size)
+    assert same_hypotheses(diffpose.lift(keypoints() / size, n=5, image_size=size), in_pixels)
 
 
 def test_y_up_is_told_from_a_handstand(capsys):

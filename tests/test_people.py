@@ -15,13 +15,11 @@ from hypothesis import strategies as st
 from skimage import data
 
 import diffpose
-from diffpose.config import configure
 from diffpose.data.mannequin import draw_mannequin
 from diffpose.detectors import catalogue
 from diffpose.detectors.base import Finder
 from diffpose.detectors.boxes import check_boxes, overlap
 from diffpose.geometry import standing_pose, turn
-from diffpose.model.model import DiffPose
 from diffpose.prediction.cuts import CutDetector
 from diffpose.prediction.predictor import Predictor
 from diffpose.support.errors import InputError
@@ -131,17 +129,8 @@ def test_a_pickled_person_is_small_and_whole(way):
     assert person.hypotheses.untyped_storage().nbytes() == person.hypotheses.nbytes
     for same in (pickle.loads(pickled), copy.deepcopy(person)):
         assert torch.equal(same.pose, person.pose) and torch.equal(same.spread, person.spread)
-        assert torch.equal(same.redraw(20), person.redraw(20))
-
-
-def test_modes_after_unpickling():
-    person = diffpose.lift(KEYPOINTS[0], n=2)
-    assert torch.equal(pickle.loads(pickle.dumps(person)).modes(3).poses, person.modes(3).poses)
-
-    own_model = diffpose.lift(KEYPOINTS[0], n=2, model=DiffPose(configure("shipped")).eval())
-    assert len(copy.deepcopy(own_model).modes(3).poses) == 3
-    pickled = pickle.dumps(own_model)
-    assert len(pickled) < SMALL and len(pickle.loads(pickled).modes(3).poses) == 2
+        assert torch.equal(same.modes(3).poses, person.modes(3).poses)
+        assert torch.equal(same.projected, person.projected)
 
 
 def test_a_changed_person_has_no_stale_values():

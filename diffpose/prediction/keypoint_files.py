@@ -5,29 +5,35 @@
 # %% auto #0
 __all__ = ['lift_files']
 
-# %% ../../nbs/api/prediction/keypoint_files.ipynb #bb02487c
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #2eef0ab3
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+from torch import Tensor
+
 from ..io.keypoints.options import KeypointOptions
 from ..io.keypoints.reading import read_keypoints
 from ..model.model import DiffPose
-from .lifting import keypoint_model, lift_standardised
+from .lifting import keypoint_camera, keypoint_model, lift_standardised
 from .person import Frame
 from ..support.progress import progress
 
-# %% ../../nbs/api/prediction/keypoint_files.ipynb #7a24a9eb
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #05a0d886
 def lift_files(
     paths: Sequence[Path],  # one file, or a folder's files in order
     options: KeypointOptions,
     n: int,
     seed: int,
     model: DiffPose | None,  # by default the shipped one
+    intrinsics: Tensor | ArrayLike | None = None,
+    height: float | None = None,  # everyone's, in metres
 ) -> Iterator[Frame]:
     """Everyone in keypoint files, a picture at a time. A broken file among several is reported and skipped."""
     model = keypoint_model(model)
     for found in progress(read_keypoints(paths, options), "Lifting", unit="picture", leave=False):
-        people = lift_standardised(model, found.points, found.scores, n, seed)
+        camera = keypoint_camera(found.points, options.image_size, intrinsics, options.y_axis)
+        people = lift_standardised(model, found.points, found.scores, n, seed, camera, height)
         people = [replace(person, identity=identity) for person, identity in zip(people, found.identities)]
         yield Frame(people, found.source, number=found.frame).labelled()

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['MODE_DRAWS', 'COVERAGE', 'Person', 'Frame']
 
-# %% ../../nbs/api/prediction/person.ipynb #a9ddb341
-from collections.abc import Callable
+# %% ../../nbs/api/prediction/person.ipynb #7ab68d59
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..camera import Intrinsics, facing_intrinsics, find_position
 from ..geometry import geometric_median
 from .angles import ANGLES, joint_angles
 from .modes import Modes, find_modes
+from ..skeleton import JOINTS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +30,7 @@ def _quantiles(draws: Tensor, levels: list[float]) -> Tensor:
     """Quantiles of `draws` along their first axis."""
     return torch.from_numpy(np.quantile(draws.numpy(), levels, axis=0, method="weibull")).float()
 
-# %% ../../nbs/api/prediction/person.ipynb #2d5ac1cd
+# %% ../../nbs/api/prediction/person.ipynb #28c1994d
 MODE_DRAWS = 8000  # 200 hypotheses are too few to place 20 modes well
 COVERAGE = 0.9
 
@@ -46,8 +47,9 @@ class Person:
     frame: int = 0
     time: float = 0.0  # seconds from a video's start
     image: np.ndarray | None = None  # the upright picture, kept only for a single photo, and never pickled
-    redraw: Callable[[int], Tensor] | None = None  # gives any number of further hypotheses
     smoothed_pose: Tensor | None = None  # (17, 3), in a video: chosen from nearby frames too
+    confidence: float = 1.0  # from 0 to 1, that this is a person; 1 for someone given by a box or by keypoints
+    intrinsics: Intrinsics | None = None  # the camera's, given or guessed; None for keypoints with no picture's size
 
     @cached_property
     def pose(self) -> Tensor:
@@ -61,6 +63,24 @@ class Person:
         return _quantiles(distances, [COVERAGE])[0]
 
     @cached_property
+    def position(self) -> Tensor:
+        """Where the pelvis is from the camera, `(3,)`; NaN without `intrinsics`."""
+        return (
+            torch.full_like(self.pose[0], torch.nan) if self.intrinsics is None else self._position_in(self.intrinsics)
+        )
+
+    @cached_property
+    def projected(self) -> Tensor:
+        """The pixels `(17, 2)` at which `pose` appears. Where they miss the person, `pose` is wrong."""
+        if self.intrinsics is None:
+            intrinsics = facing_intrinsics(self.keypoints)
+            return intrinsics.pixels(self.pose + self._position_in(intrinsics))
+        return self.intrinsics.pixels(self.pose + self.position)
+
+    def _position_in(self, intrinsics: Intrinsics) -> Tensor:
+        return find_position(self.pose, self.keypoints[: len(JOINTS)], self.scores[: len(JOINTS)], intrinsics)
+
+    @cached_property
     def angles(self) -> "pd.DataFrame":
         """Each joint angle's median, and the ends of its 90% interval, in degrees."""
         import pandas as pd
@@ -70,7 +90,7 @@ class Person:
 
     def modes(self, count: int = 5) -> Modes:
         """Up to `count` distinct poses, and their probabilities."""
-        return find_modes(self.redraw(MODE_DRAWS) if self.redraw else self.hypotheses, count)
+        return find_modes(self.hypotheses, count)
 
     def plot(self) -> "Figure":
         """The pose in its cloud of hypotheses, from the front and from the side, beside the photo if there is one."""
@@ -99,7 +119,7 @@ class Person:
         return replace(self)
 
     def __deepcopy__(self, memo: dict) -> "Person":
-        return replace(self, **self._tensor_copies())  # the picture and the model are shared
+        return replace(self, **self._tensor_copies())  # the picture is shared
 
 # %% ../../nbs/api/prediction/person.ipynb #b9c2e32e
 class Frame(NamedTuple):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #1d24eca1
+# %% ../../nbs/api/prediction/predictor.ipynb #1c6b3c96
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -15,13 +15,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..camera import Camera, as_intrinsics, guess_camera
 from ..candidates import for_joints
 from ..detectors.base import Detection, Detector, Finder
 from ..detectors.boxes import check_boxes, check_inside
 from ..detectors.catalogue import DEFAULT_DETECTOR, DEFAULT_FINDER, WithFinder, default_detector, load_detector
 from ..model.model import DiffPose, check_request
 from ..observation import Observation
-from .drawing import draw_people, shipped_model
+from .drawing import check_height, draw_people, shipped_model
 from .person import Frame, Person
 from .smoothing import SMOOTHING_SECONDS, smooth_poses
 from .tracking import Tracker
@@ -29,14 +30,14 @@ from ..skeleton import UNION
 from ..support.errors import InputError
 from ..support.threads import limit_threads, thread_count, torch_threads
 
-# %% ../../nbs/api/prediction/predictor.ipynb #d3ddd6c2
+# %% ../../nbs/api/prediction/predictor.ipynb #fb462167
 def _observe(detections: list[Detection], detector: Detector, joints: tuple[str, ...]) -> Observation:
     """What a model with these `joints` is told of `detections`."""
     heatmaps = torch.stack([seen.heatmaps for seen in detections])
     guesses = [seen.guess for seen in detections if seen.guess is not None]
     return Observation(
         heatmaps=for_joints(heatmaps, detector.joints, joints),
-        source=detector.name,
+        source=detector.source,
         guess=torch.stack(guesses) if guesses else None,
         to_camera=torch.stack([seen.crop.to_camera(torch.eye(3, dtype=torch.float32)) for seen in detections]),
     )
@@ -62,7 +63,10 @@ def _with_threads(frames: Iterator[Frame], count: int) -> Iterator[Frame]:
     with _worker(count) as worker:
         yield from iter(lambda: worker.submit(next, frames, None).result(), None)
 
-# %% ../../nbs/api/prediction/predictor.ipynb #8c0ad1ee
+# %% ../../nbs/api/prediction/predictor.ipynb #ccaa884f
+_SHORTEST_LENS = 0.1  # of the picture's longer side, which then spans 157°
+
+
 @dataclass
 class Predictor:
     """How to turn pictures into people."""
@@ -74,11 +78,15 @@ class Predictor:
     detector: Detector | str | None = None  # by default the one that the shipped model reads
     smoothing: float = SMOOTHING_SECONDS  # for video; 0 gives each frame's own pose
     finder: Finder | str | None = field(default=None, kw_only=True)  # by default the detector itself, if it can find
+    intrinsics: Tensor | ArrayLike | None = field(default=None, kw_only=True)  # by default guessed for each picture
+    height: float | None = field(default=None, kw_only=True)  # everyone's, in metres
 
     def __post_init__(self) -> None:
         check_request(self.n, self.seed)
+        check_height(self.height)
         thread_count()  # before any other use of torch, which may be this thread's first
         self._boxes = None if self.boxes is None else check_boxes(self.boxes)
+        self._intrinsics = None if self.intrinsics is None else as_intrinsics(self.intrinsics)
         self._model = self.model or shipped_model()
 
     def _check_source(self, name: str) -> None:
@@ -96,7 +104,7 @@ class Predictor:
             detector = default_detector()
         elif isinstance(detector, str):
             detector = load_detector(detector)
-        self._check_source(detector.name)
+        self._check_source(detector.source)
         if self.finder is None and not detector.needs_boxes:
             return detector
         return WithFinder(detector, finder=self.finder or DEFAULT_FINDER)
@@ -105,7 +113,18 @@ class Predictor:
         """How many threads torch should use beside the detector."""
         return 1 if self.matching_detector().has_thread_pool and self.n <= _FEW_HYPOTHESES else thread_count()
 
-    def people(self, detections: dict[int, Detection]) -> list[Person]:
+    def camera(self, image: np.ndarray, lens: float | None = None) -> Camera:
+        """The camera that took `image`: the given one, or else a guess."""
+        height, width = image.shape[:2]
+        if self._intrinsics is None:
+            return guess_camera(width, height, lens)
+        if min(self._intrinsics.fx, self._intrinsics.fy) < _SHORTEST_LENS * max(width, height):
+            raise InputError(
+                f"These intrinsics fit no lens for a picture of {width} × {height}. Give fx and fy in pixels."
+            )
+        return Camera(self._intrinsics)
+
+    def people(self, detections: dict[int, Detection], camera: Camera) -> list[Person]:
         """A person for each detection, by identity, in one batch. One with blank heatmaps is nobody."""
         identities = [identity for identity, seen in detections.items() if seen.heatmaps.max() > 0]
         if not identities:
@@ -114,16 +133,20 @@ class Predictor:
         found = [detections[identity] for identity in identities]
         observation = _observe(found, detector, self._model.joints)
         keypoints, scores = _keypoints_and_scores(found, detector)
-        people = draw_people(self._model, observation, keypoints, scores, self.n, self.seed)
-        return [replace(person, identity=identity) for person, identity in zip(people, identities)]
+        people = draw_people(self._model, observation, keypoints, scores, self.n, self.seed, camera, self.height)
+        return [
+            replace(person, identity=identity, confidence=float(detections[identity].confidence))
+            for person, identity in zip(people, identities)
+        ]
 
-    def photo(self, image: np.ndarray, name: str = "") -> Frame:
-        """Everyone in an RGB uint8 `image`."""
+    def photo(self, image: np.ndarray, name: str = "", lens: float | None = None) -> Frame:
+        """Everyone in an RGB uint8 `image`. `lens` is its focal length in diagonals, if its file states one."""
+        camera = self.camera(image, lens)
         if self._boxes is not None:
             check_inside(self._boxes, image)
         with torch_threads(self.threads()):
             detections = self.matching_detector().detect(image, self._boxes)
-            return Frame(self.people(dict(enumerate(detections))), name, image).labelled()
+            return Frame(self.people(dict(enumerate(detections)), camera), name, image).labelled()
 
     def video(self, images: Iterable[tuple[float, np.ndarray]], name: str = "") -> Iterator[Frame]:
         """Everyone in RGB uint8 `images` with rising times. All frames share one seed, so that noise adds no jitter."""
@@ -133,15 +156,15 @@ class Predictor:
     def _frames(self, images: Iterable[tuple[float, np.ndarray]], name: str, threads: int) -> Iterator[Frame]:
         tracker = Tracker(self.matching_detector(), self._boxes)
         tracked = (
-            (Frame([], name, image, number, time), tracker.step(image, time))
+            (Frame([], name, image, number, time), self.camera(image), tracker.step(image, time))
             for number, (time, image) in enumerate(images)
         )
         with _worker(threads) as worker:
             current = next(tracked, None)
             while current is not None:
                 following = worker.submit(next, tracked, None)
-                frame, detections = current
-                frame = frame._replace(people=self.people(detections)).labelled()
+                frame, camera, detections = current
+                frame = frame._replace(people=self.people(detections, camera)).labelled()
                 wait([following])  # the caller's code may use the source of `images` too
                 yield frame
                 current = following.result()
