@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TYPICAL_LENS', 'Intrinsics', 'as_intrinsics', 'Camera', 'same_shape', 'guess_camera', 'facing_intrinsics',
-           'face_people', 'turns_to_camera', 'find_position']
+           'face_people', 'turns_to_camera', 'undo_stretch', 'find_position']
 
 # %% ../nbs/api/camera.ipynb #a2693e9a
 import math
@@ -127,6 +127,13 @@ def turns_to_camera(pixels: Tensor, scores: Tensor, camera: Camera, n: int, seed
     shifts = camera.centre_doubt * noise[:, :2]
     zooms = (camera.focal_doubt * noise[:, 2:]).exp()
     return _turn_to((centres - shifts) / zooms)
+
+# %% ../nbs/api/camera.ipynb #6cd6d150
+def undo_stretch(pixels: Tensor, scores: Tensor, intrinsics: Intrinsics) -> Tensor:
+    """For the people with keypoints `(B, J, 2)`, the maps `(B, 2, 2)` from offsets in pixels to their virtual camera's."""
+    turns = _turn_to(_weighted_mean(intrinsics.normalised(pixels), scores))[:, 0]
+    maps = turns.mT[:, :2, :2] / pixels.new_tensor([[intrinsics.fx], [intrinsics.fy]])
+    return maps / maps.det().sqrt()[:, None, None]
 
 # %% ../nbs/api/camera.ipynb #6f3bab8c
 def _size(points: Tensor, weights: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODE_DRAWS', 'COVERAGE', 'Person', 'Frame']
 
-# %% ../../nbs/api/prediction/person.ipynb #7ab68d59
+# %% ../../nbs/api/prediction/person.ipynb #b59303e7
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from ..camera import Intrinsics, facing_intrinsics, find_position
-from ..geometry import geometric_median
 from .angles import ANGLES, joint_angles
-from .modes import Modes, find_modes
+from .modes import Modes, find_modes, likeliest_body
 from ..skeleton import JOINTS
 
 if TYPE_CHECKING:
@@ -30,8 +29,8 @@ def _quantiles(draws: Tensor, levels: list[float]) -> Tensor:
     """Quantiles of `draws` along their first axis."""
     return torch.from_numpy(np.quantile(draws.numpy(), levels, axis=0, method="weibull")).float()
 
-# %% ../../nbs/api/prediction/person.ipynb #28c1994d
-MODE_DRAWS = 8000  # 200 hypotheses are too few to place 20 modes well
+# %% ../../nbs/api/prediction/person.ipynb #dbd1be51
+MODE_DRAWS = 8000  # hypotheses that are enough to find rare modes
 COVERAGE = 0.9
 
 
@@ -53,8 +52,8 @@ class Person:
 
     @cached_property
     def pose(self) -> Tensor:
-        """The best single answer, `(17, 3)`: each joint's geometric median. In a video, nearby frames have a say."""
-        return geometric_median(self.hypotheses) if self.smoothed_pose is None else self.smoothed_pose
+        """The best single answer, `(17, 3)`: a whole body from the likeliest mode. In a video, nearby frames have a say."""
+        return likeliest_body(self.hypotheses) if self.smoothed_pose is None else self.smoothed_pose
 
     @cached_property
     def spread(self) -> Tensor:
@@ -89,7 +88,7 @@ class Person:
         return pd.DataFrame(levels.T.numpy(), index=list(ANGLES), columns=["degrees", "low", "high"])
 
     def modes(self, count: int = 5) -> Modes:
-        """Up to `count` distinct poses, and their probabilities."""
+        """Up to `count` real alternatives, and their probabilities. Often there is just one."""
         return find_modes(self.hypotheses, count)
 
     def plot(self) -> "Figure":

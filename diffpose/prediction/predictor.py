@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #1c6b3c96
+# %% ../../nbs/api/prediction/predictor.ipynb #1e7d49b9
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..camera import Camera, as_intrinsics, guess_camera
-from ..candidates import for_joints
+from ..camera import Camera, as_intrinsics, guess_camera, undo_stretch
+from ..candidates import CELLS, Candidates, at_model_size, draw_once, for_joints
 from ..detectors.base import Detection, Detector, Finder
 from ..detectors.boxes import check_boxes, check_inside
 from ..detectors.catalogue import DEFAULT_DETECTOR, DEFAULT_FINDER, WithFinder, default_detector, load_detector
@@ -50,6 +50,20 @@ def _keypoints_and_scores(detections: list[Detection], detector: Detector) -> tu
     scores = for_joints(torch.stack([seen.scores for seen in detections]), detector.joints, UNION)
     return keypoints, scores
 
+# %% ../../nbs/api/prediction/predictor.ipynb #fc24914b
+_POOLED_CANDIDATES = 1024
+
+
+def _with_candidates(observation: Observation, stretch: Tensor, peak: bool, seed: int) -> Observation:
+    """`observation` with candidates in place of its heatmaps. `stretch` `(B, 2, 2)` acts in the picture's axes."""
+    assert observation.heatmaps is not None and observation.to_camera is not None
+    generator = torch.Generator().manual_seed(int(seed) + 2)
+    xy, value = draw_once(at_model_size(observation.heatmaps), _POOLED_CANDIDATES, peak, generator)
+    to_picture = observation.to_camera[:, :2, :2]
+    in_crop = to_picture @ stretch.float() @ to_picture.mT
+    facing = (xy - CELLS / 2) @ in_crop[:, None] + CELLS / 2
+    return replace(observation, heatmaps=None, candidates=Candidates(facing, value))
+
 # %% ../../nbs/api/prediction/predictor.ipynb #4c33832b
 _FEW_HYPOTHESES = 1000
 
@@ -63,7 +77,7 @@ def _with_threads(frames: Iterator[Frame], count: int) -> Iterator[Frame]:
     with _worker(count) as worker:
         yield from iter(lambda: worker.submit(next, frames, None).result(), None)
 
-# %% ../../nbs/api/prediction/predictor.ipynb #ccaa884f
+# %% ../../nbs/api/prediction/predictor.ipynb #0661edb7
 _SHORTEST_LENS = 0.1  # of the picture's longer side, which then spans 157°
 
 
@@ -133,6 +147,10 @@ class Predictor:
         found = [detections[identity] for identity in identities]
         observation = _observe(found, detector, self._model.joints)
         keypoints, scores = _keypoints_and_scores(found, detector)
+        network = self._model.config.network
+        if network.embedding == "pooled":
+            stretch = undo_stretch(keypoints, scores, camera.intrinsics)
+            observation = _with_candidates(observation, stretch, network.peak, self.seed)
         people = draw_people(self._model, observation, keypoints, scores, self.n, self.seed, camera, self.height)
         return [
             replace(person, identity=identity, confidence=float(detections[identity].confidence))

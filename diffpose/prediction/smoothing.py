@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMOOTHING_SECONDS', 'LAG', 'smooth_poses']
 
-# %% ../../nbs/api/prediction/smoothing.ipynb #5e55d55b
+# %% ../../nbs/api/prediction/smoothing.ipynb #2938010c
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +14,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..geometry import geometric_median
+from .modes import likeliest_body
 from .person import Frame, Person
 from ..support.errors import InputError
 
-# %% ../../nbs/api/prediction/smoothing.ipynb #2cc01a00
+# %% ../../nbs/api/prediction/smoothing.ipynb #57b8cf43
 SMOOTHING_SECONDS = 0.1  # σ; `evaluation.model_card.video` measures its effect
 LAG = 6  # frames on each side
 _VOTES = 200  # the most hypotheses that one frame gives
@@ -33,7 +33,8 @@ def _smoothed_pose(person: Person, time: float, window: Sequence[Frame], seconds
         for other in frame.people:
             if other.identity == person.identity:
                 votes.append(other.hypotheses[: round(full_vote * weight)])
-    return geometric_median(torch.cat(votes))
+    pooled = torch.cat(votes)
+    return likeliest_body(pooled, repeats=len(pooled) / full_vote)
 
 
 def _smooth_frame(frame: Frame, window: Sequence[Frame], seconds: float) -> Frame:
