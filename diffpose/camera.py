@@ -128,9 +128,9 @@ def turns_to_camera(pixels: Tensor, scores: Tensor, camera: Camera, n: int, seed
     zooms = (camera.focal_doubt * noise[:, 2:]).exp()
     return _turn_to((centres - shifts) / zooms)
 
-# %% ../nbs/api/camera.ipynb #6cd6d150
+# %% ../nbs/api/camera.ipynb #a25d6ade
 def undo_stretch(pixels: Tensor, scores: Tensor, intrinsics: Intrinsics) -> Tensor:
-    """For the people with keypoints `(B, J, 2)`, the maps `(B, 2, 2)` from offsets in pixels to their virtual camera's."""
+    """For keypoints `(B, J, 2)`, the maps `(B, 2, 2)` from offsets in pixels to each virtual camera's."""
     turns = _turn_to(_weighted_mean(intrinsics.normalised(pixels), scores))[:, 0]
     maps = turns.mT[:, :2, :2] / pixels.new_tensor([[intrinsics.fx], [intrinsics.fy]])
     return maps / maps.det().sqrt()[:, None, None]

@@ -29,7 +29,7 @@ def _quantiles(draws: Tensor, levels: list[float]) -> Tensor:
     """Quantiles of `draws` along their first axis."""
     return torch.from_numpy(np.quantile(draws.numpy(), levels, axis=0, method="weibull")).float()
 
-# %% ../../nbs/api/prediction/person.ipynb #dbd1be51
+# %% ../../nbs/api/prediction/person.ipynb #ee923088
 MODE_DRAWS = 8000  # hypotheses that are enough to find rare modes
 COVERAGE = 0.9
 
@@ -52,7 +52,7 @@ class Person:
 
     @cached_property
     def pose(self) -> Tensor:
-        """The best single answer, `(17, 3)`: a whole body from the likeliest mode. In a video, nearby frames have a say."""
+        """A whole body from the likeliest mode, `(17, 3)`. In a video, nearby frames have a say."""
         return likeliest_body(self.hypotheses) if self.smoothed_pose is None else self.smoothed_pose
 
     @cached_property
