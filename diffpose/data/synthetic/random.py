@@ -50,7 +50,7 @@ def fresh_random(count: int, generator: torch.Generator) -> Random:
     """Random numbers for `count` training examples, on the generator's device."""
     return Random(lambda n: torch.rand(count, n, generator=generator, device=generator.device, dtype=torch.float32))
 
-# %% ../../../nbs/api/data/synthetic/random.ipynb #0d456e42
+# %% ../../../nbs/api/data/synthetic/random.ipynb #26ffde09
 _WORD_BITS = 64
 _FLOAT32_BITS = 24
 
@@ -62,6 +62,6 @@ def fixed_random(names: Iterable[str]) -> Random:
     def draw(n: int) -> Tensor:
         words = np.stack([stream.random_raw(n) for stream in streams])
         top_bits = words >> np.uint64(_WORD_BITS - _FLOAT32_BITS)
-        return torch.from_numpy(top_bits.astype(np.float32) / 2**_FLOAT32_BITS)
+        return torch.from_numpy(top_bits.astype(np.float32) / np.float32(2**_FLOAT32_BITS))
 
     return Random(draw)
