@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-# %% ../nbs/api/results.ipynb #73c67d8d
+# %% ../nbs/api/results.ipynb #1c285353
 class PersonLike(Protocol):
     """One person in one picture. Lengths are in millimetres and camera axes, with the pelvis at the origin."""
 
@@ -27,6 +27,18 @@ class PersonLike(Protocol):
     @property
     def spread(self) -> Tensor:
         """`(17,)`, the radius around `pose` that holds each joint 9 times in 10."""
+
+    @property
+    def position(self) -> Tensor:
+        """`(3,)`, the pelvis from the camera; NaN if unknown."""
+
+    @property
+    def projected(self) -> Tensor:
+        """`(17, 2)`, the pixels at which `pose` appears; NaN if unknown."""
+
+    @property
+    def confidence(self) -> float:
+        """From 0 to 1, that this is a person."""
 
     @property
     def keypoints(self) -> Tensor:

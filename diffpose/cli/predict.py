@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from diffpose.detectors.base import Detector
     from diffpose.model.model import DiffPose
 
-# %% ../../nbs/api/cli/predict.ipynb #85551cd2
+# %% ../../nbs/api/cli/predict.ipynb #07fd3ae3
 def _parse_box(text: str) -> list[float]:
     from diffpose.detectors.boxes import check_boxes
 
@@ -41,7 +41,15 @@ def _parse_size(text: str) -> tuple[int, int]:
         raise InputError(f"An image size is width x height, such as 1920x1080, not {text!r}.")
     return int(match[1]), int(match[2])
 
-# %% ../../nbs/api/cli/predict.ipynb #89dcb345
+
+def _parse_intrinsics(text: str) -> list[float]:
+    try:
+        fx, fy, cx, cy = map(float, re.split(r"[,\s]+", text.strip("[]() ")))
+    except ValueError:
+        raise InputError(f"Intrinsics are fx,fy,cx,cy in pixels, not {text!r}.") from None
+    return [fx, fy, cx, cy]
+
+# %% ../../nbs/api/cli/predict.ipynb #0951dc8d
 def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
     """The files that `paths` stand for, each once, and the number of folders that hold none."""
     from diffpose.io.folders import files_in, say_left_out
@@ -69,23 +77,30 @@ def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
     return list(files.values()), empty_folders
 
 
-def _load_parts(model: str, hrnet: str, blazepose: str) -> tuple["DiffPose | None", "Detector | None"]:
-    """The model and the detector that the options name, or None for a default."""
-    from diffpose.detectors.catalogue import WithFinder, default_detector
-    from diffpose.detectors.hrnet import HRNet
+def _load_detector(name: str, hrnet: str, blazepose: str) -> "Detector | str | None":
+    """The detector that the options describe; or just its name, which is loaded only if a picture needs it."""
+    from diffpose.detectors.catalogue import DEFAULT_DETECTOR, DETECTORS, WithFinder, load_detector
+
+    if name:
+        check_choice("detector", name, DETECTORS)
+    if hrnet and name not in ("", "hrnet"):
+        raise InputError(f"--hrnet chooses HRNet as the detector, and --detector chooses {name}. Give one of them.")
+    if not hrnet and not blazepose:
+        return name or None
+    name = "hrnet" if hrnet else name or DEFAULT_DETECTOR
+    weights = {"hrnet": hrnet, "blazepose": blazepose}.get(name)
+    return WithFinder(load_detector(name, weights or None), blazepose or None)
+
+
+def _load_model(path: str, detector: "Detector | str | None") -> "DiffPose | None":
+    """The model at `path`, or None for the shipped one. An authors' file does not say which HRNet it was trained on."""
+    from diffpose.skeleton import HRNETS
     from diffpose.training.checkpoints import load
 
-    detector: Detector | None = None
-    trained_with = "hrnet-finetuned"  # an authors' file does not say
-    if hrnet:
-        detector = WithFinder(HRNet(hrnet), blazepose or None)
-        trained_with = detector.name
-    elif blazepose:
-        detector = default_detector(blazepose)
-    network = load(model, detector=trained_with) if model else None
-    return network, detector
+    name = getattr(detector, "name", None)
+    return load(path, detector=name if name in HRNETS else HRNETS[0]) if path else None
 
-# %% ../../nbs/api/cli/predict.ipynb #7e0027ba
+# %% ../../nbs/api/cli/predict.ipynb #166aa11e
 def predict(
     inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
@@ -94,20 +109,25 @@ def predict(
     formats: Annotated[str, Option(help="Any of json,csv,npz,overlay,html; by default what suits the input.")] = "",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace all earlier results of these inputs.")] = False,
     box: Annotated[list[str] | None, Option(help="x0,y0,x1,y1, tight around a person. Repeat it for more.")] = None,
+    intrinsics: Annotated[str, Option(help="fx,fy,cx,cy in pixels; by default from EXIF, or a typical lens.")] = "",
+    height: Annotated[float | None, Option(help="The person's height in metres, which fixes the scale.")] = None,
     hypotheses: Annotated[int, Option("--hypotheses", "-n", help="Poses drawn per person.")] = 200,
     seed: int = 0,
     smoothing: Annotated[float | None, Option(min=0, help="Seconds over which to steady a video; 0 for none.")] = None,
     layout: Annotated[str | None, Option(help="A keypoint file's joints: coco17, h36m17, body25, …")] = None,
-    image_size: Annotated[str, Option(help="Such as 1920x1080, for normalised keypoints.")] = "",
+    image_size: Annotated[str, Option(help="A keypoint file's picture, such as 1920x1080.")] = "",
     y_axis: Annotated[str | None, Option(help="Which way y grows in a keypoint file: down or up.")] = None,
     third_column: Annotated[str | None, Option(help="What follows x and y in a keypoint file: score or depth.")] = None,
     model: Annotated[str, Option(help="A run folder or an authors' .pt file; by default the shipped model.")] = "",
+    detector: Annotated[str, Option(help="What places the keypoints: blazepose, vitpose or hrnet.")] = "",
+    finder: Annotated[str, Option(help="What finds the people: auto, detr or blazepose.")] = "",
     hrnet: Annotated[str, Option(help="HRNet's weights, to detect with it. Needs a model trained on it.")] = "",
     blazepose: Annotated[str, Option(help="A folder with BlazePose's two files, in place of the download.")] = "",
 ) -> None:
     """Estimate the 3D poses of everyone in photos, videos or keypoint files."""
     boxes = [_parse_box(text) for text in box] if box else None
     size = _parse_size(image_size) if image_size else None
+    camera = _parse_intrinsics(intrinsics) if intrinsics else None
 
     from diffpose.cli.outputs import FORMATS, Outputs, predict_files
     from diffpose.io.folders import kind_of
@@ -122,7 +142,17 @@ def predict(
         check_choice("format", name, FORMATS)
     options = KeypointOptions(layout=layout or None, image_size=size, y_axis=y_axis, third_column=third_column)
     files, empty_folders = _input_files(inputs)
-    predictor = Predictor(boxes, hypotheses, seed, *_load_parts(model, hrnet, blazepose))
+    chosen_detector = _load_detector(detector, hrnet, blazepose)
+    predictor = Predictor(
+        boxes,
+        hypotheses,
+        seed,
+        _load_model(model, chosen_detector),
+        chosen_detector,
+        finder=finder or None,
+        intrinsics=camera,
+        height=height,
+    )
     if smoothing is not None:
         predictor = replace(predictor, smoothing=smoothing)
 

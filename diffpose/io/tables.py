@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEADER', 'WRITERS', 'json_writer', 'csv_writer', 'npz_writer', 'is_table_of_people']
 
-# %% ../../nbs/api/io/tables.ipynb #d82173c7
+# %% ../../nbs/api/io/tables.ipynb #d88da825
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,18 +15,21 @@ from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from ..results import AddFrame, FrameLike, PersonLike
 from ..skeleton import JOINTS, UNION
 from ..support.errors import InputError
 from ..support.files import atomic
 
-# %% ../../nbs/api/io/tables.ipynb #4e790f54
+# %% ../../nbs/api/io/tables.ipynb #86a02103
 HEADER: dict[str, Any] = {
     "format_version": 1,
-    "units": "pose, hypotheses and spread in millimetres; keypoints in pixels of the upright image; time in seconds",
-    "axes": "camera: x right, y down, z away; pelvis at the origin",
+    "units": (
+        "pose, hypotheses and spread in millimetres, as is position; "
+        "keypoints in pixels of the upright image; time in seconds"
+    ),
+    "axes": "camera: x right, y down, z away; pelvis at the origin; position is the pelvis from the camera",
     "joints": JOINTS,
     "keypoint_names": UNION,
 }
@@ -36,6 +39,8 @@ _ARRAY_SHAPES: dict[str, tuple[int, ...]] = {
     "spread": (len(JOINTS),),
     "keypoints": (len(UNION), 2),
     "scores": (len(UNION),),
+    "position": (3,),
+    "confidence": (),
 }
 _DECIMALS = 3
 
@@ -43,9 +48,13 @@ _DECIMALS = 3
 def _labels(person: PersonLike) -> dict[str, Any]:
     return {name: getattr(person, name) for name in _LABEL_TYPES}
 
-# %% ../../nbs/api/io/tables.ipynb #d7d67728
-def _json_numbers(values: Tensor) -> list:
-    numbers = values.double().numpy().round(_DECIMALS)
+
+def _numbers(person: PersonLike, name: str) -> np.ndarray:
+    return torch.as_tensor(getattr(person, name), dtype=torch.float32).numpy()
+
+# %% ../../nbs/api/io/tables.ipynb #e6d4babc
+def _json_numbers(values: np.ndarray) -> list | float:
+    numbers = np.asarray(values.astype(float).round(_DECIMALS))
     return np.where(np.isfinite(numbers), numbers.astype(object), np.array(None)).tolist()
 
 
@@ -59,26 +68,29 @@ def json_writer(path: Path, overwrite: bool = True) -> Iterator[AddFrame]:
         def add(frame: FrameLike) -> None:
             nonlocal separator
             for person in frame.people:
-                arrays = {name: _json_numbers(getattr(person, name)) for name in _ARRAY_SHAPES}
+                arrays = {name: _json_numbers(_numbers(person, name)) for name in _ARRAY_SHAPES}
                 file.write(separator + json.dumps(_labels(person) | arrays))
                 separator = ",\n"
 
         yield add
         file.write("\n]}\n")
 
-# %% ../../nbs/api/io/tables.ipynb #82c99bbb
+# %% ../../nbs/api/io/tables.ipynb #ad5867d9
+_AXES = ("x_right", "y_down", "z_away")
 _COLUMNS = [
     *("source", "frame", "time_s", "identity"),
-    *(f"{joint}_{axis}_mm" for joint in JOINTS for axis in ("x_right", "y_down", "z_away")),
+    *(f"{joint}_{axis}_mm" for joint in JOINTS for axis in _AXES),
     *(f"{joint}_spread_mm" for joint in JOINTS),
     *(f"{joint}_{axis}_px" for joint in UNION for axis in "xy"),
     *(f"{joint}_score" for joint in UNION),
+    *(f"position_{axis}_mm" for axis in _AXES),
+    "confidence",
 ]
 _ROWS_PER_WRITE = 256
 
 
 def _csv_row(person: PersonLike) -> list:
-    numbers = np.concatenate([getattr(person, name).numpy().ravel() for name in _ARRAY_SHAPES], dtype=float)
+    numbers = np.concatenate([_numbers(person, name).ravel() for name in _ARRAY_SHAPES], dtype=float)
     return [*_labels(person).values(), *numbers.round(_DECIMALS).tolist()]
 
 
@@ -106,7 +118,7 @@ def csv_writer(path: Path, overwrite: bool = True) -> Iterator[AddFrame]:
         yield add
         flush()
 
-# %% ../../nbs/api/io/tables.ipynb #9c2b4c06
+# %% ../../nbs/api/io/tables.ipynb #6d89fb50
 def _mapped(spool: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
     """The float32 array in `spool`, left on disk."""
     spool.flush()
@@ -128,7 +140,7 @@ def npz_writer(path: Path, overwrite: bool = True) -> Iterator[AddFrame]:
                 shapes["hypotheses"] = tuple(person.hypotheses.shape)
                 rows.append(_labels(person))
                 for name, spool in spools.items():
-                    spool.write(getattr(person, name).float().numpy().tobytes())
+                    spool.write(_numbers(person, name).tobytes())
 
         yield add
         labels: dict[str, Any] = {

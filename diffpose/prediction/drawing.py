@@ -42,7 +42,7 @@ def check_height(height: float | None) -> None:
 def _at_height(poses: Tensor, metres: float) -> Tensor:
     return poses * (1000 * metres / stature(poses))[..., None, None]
 
-# %% ../../nbs/api/prediction/drawing.ipynb #ab09d473
+# %% ../../nbs/api/prediction/drawing.ipynb #63914a4b
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, copy=True)
 
@@ -64,4 +64,7 @@ def draw_people(
     if height is not None:
         hypotheses = _at_height(hypotheses, height)
     intrinsics = None if camera is None else camera.intrinsics
-    return [Person(*map(_copy, row), intrinsics=intrinsics) for row in zip(hypotheses, keypoints, scores)]
+    return [
+        Person(_copy(hypotheses[row]), _copy(keypoints[row]), _copy(scores[row]), intrinsics=intrinsics)
+        for row in range(len(hypotheses))
+    ]

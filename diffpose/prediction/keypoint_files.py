@@ -20,7 +20,7 @@ from .lifting import keypoint_camera, keypoint_model, lift_standardised
 from .person import Frame
 from ..support.progress import progress
 
-# %% ../../nbs/api/prediction/keypoint_files.ipynb #05a0d886
+# %% ../../nbs/api/prediction/keypoint_files.ipynb #5aaa6386
 def lift_files(
     paths: Sequence[Path],  # one file, or a folder's files in order
     options: KeypointOptions,
@@ -33,7 +33,7 @@ def lift_files(
     """Everyone in keypoint files, a picture at a time. A broken file among several is reported and skipped."""
     model = keypoint_model(model)
     for found in progress(read_keypoints(paths, options), "Lifting", unit="picture", leave=False):
-        camera = keypoint_camera(found.points, options.image_size, intrinsics, options.y_axis)
+        camera = keypoint_camera(found.points, found.image_size, intrinsics, options.y_axis)
         people = lift_standardised(model, found.points, found.scores, n, seed, camera, height)
         people = [replace(person, identity=identity) for person, identity in zip(people, found.identities)]
         yield Frame(people, found.source, number=found.frame).labelled()

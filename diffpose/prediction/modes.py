@@ -77,11 +77,11 @@ def _clearest_valley(hypotheses: np.ndarray, repeats: float = 1) -> _Valley | No
     smaller, larger = sorted([hypotheses[is_left], hypotheses[~is_left]], key=len)
     return _Valley(evidence[line, place], larger, smaller)
 
-# %% ../../nbs/api/prediction/modes.ipynb #47c2f5f9
+# %% ../../nbs/api/prediction/modes.ipynb #0a8ae5e8
 _TRUNK = ("left_hip", "right_hip", "spine", "thorax", "nose", "head", "left_shoulder", "right_shoulder")
 _TRUNK_BONES = [joint - 1 for joint in indices(_TRUNK, JOINTS)]
 _BANDWIDTH = 0.6
-_LEAST_BANDWIDTH_MM = 30
+_LEAST_BANDWIDTH_MM = 1
 _MEAN_SHIFT_STEPS = 8
 
 

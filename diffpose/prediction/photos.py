@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FileFrames', 'frames_of', 'frames_by_file', 'stream', 'predict']
 
-# %% ../../nbs/api/prediction/photos.ipynb #d1b9ab1b
+# %% ../../nbs/api/prediction/photos.ipynb #fa2b16ff
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from ..detectors.base import Detector
 from ..io.folders import files_in, kind_of
-from ..io.images import Picture, read_image
+from ..io.images import Picture, read_photo
 from ..io.keypoints.options import KeypointOptions
 from ..io.keypoints.reading import KEYPOINT_SUFFIXES, read_records, split_number
 from ..io.provenance import is_result
@@ -30,7 +30,7 @@ from ..support.errors import InputError
 from ..support.files import locate
 from ..support.progress import progress, report, say
 
-# %% ../../nbs/api/prediction/photos.ipynb #0e230de9
+# %% ../../nbs/api/prediction/photos.ipynb #6a41e111
 def _source_name(path: Path) -> str:
     return os.fsencode(path.as_posix()).decode(errors="replace")
 
@@ -55,10 +55,12 @@ def _keypoint_frames(paths: Sequence[Path], predictor: Predictor, options: Keypo
     if predictor.boxes is not None:
         raise InputError(f"{paths[0]}: boxes are for photos and videos, not for keypoint files.")
     sources = {path.name: _source_name(path) for path in paths}
-    for frame in lift_files(paths, options, predictor.n, predictor.seed, predictor.model):
+    for frame in lift_files(
+        paths, options, predictor.n, predictor.seed, predictor.model, predictor.intrinsics, predictor.height
+    ):
         yield frame._replace(source=sources.get(frame.source, frame.source)).labelled()
 
-# %% ../../nbs/api/prediction/photos.ipynb #f377f464
+# %% ../../nbs/api/prediction/photos.ipynb #739892ff
 def _noting_nobody(frames: Iterable[Frame], path: Path) -> Iterator[Frame]:
     anyone = False
     for frame in frames:
@@ -81,7 +83,8 @@ def frames_of(path: Path, predictor: Predictor, options: KeypointOptions) -> Ite
         case "keypoints":
             frames = _keypoint_frames([path], predictor, options)
         case "photo":
-            frames = [predictor.photo(read_image(path), _source_name(path))]
+            image, lens = read_photo(path)
+            frames = [predictor.photo(image, _source_name(path), lens)]
         case None:
             raise InputError(f"{path}: cannot be read as an image, a video or a keypoint file.")
     yield from _noting_nobody(frames, path)
@@ -141,7 +144,7 @@ def frames_by_file(paths: Iterable[Path], predictor: Predictor, options: Keypoin
         else:
             yield files[0].path, frames_of(files[0].path, predictor, options)
 
-# %% ../../nbs/api/prediction/photos.ipynb #028acff5
+# %% ../../nbs/api/prediction/photos.ipynb #548a698a
 def _folder_frames(folder: Path, predictor: Predictor, options: KeypointOptions) -> Iterator[Frame]:
     files = files_in(folder)
     if kind_of(files[0]) == "keypoints":
@@ -169,18 +172,21 @@ def stream(
         return
     if isinstance(source, list | tuple) and any(isinstance(each, str | Path) for each in source):
         raise InputError("Give one file or folder at a time, not a list of them.")
-    frame = predictor.photo(read_image(source))
+    image, lens = read_photo(source)
+    frame = predictor.photo(image, lens=lens)
     if not frame.people:
         say("No person found. If there is one, give a box around them.")
     yield frame
 
-# %% ../../nbs/api/prediction/photos.ipynb #459646f0
+# %% ../../nbs/api/prediction/photos.ipynb #eca7b3c6
 def predict(
     source: Picture,  # a photo (path, PIL image or RGB array), or the path of a video, keypoint file or folder
     boxes: ArrayLike | None = None,  # tight [x0, y0, x1, y1] per person; by default everyone is found
     n: int = 200,  # hypotheses per person
     seed: int = 0,
     *,
+    intrinsics: ArrayLike | None = None,  # a 3 × 3 matrix, or (fx, fy, cx, cy); by default from EXIF, or typical
+    height: float | None = None,  # everyone's, in metres
     model: DiffPose | None = None,  # by default the shipped one
     detector: Detector | str | None = None,  # or its name; by default BlazePose
     **options: Any,  # `finder` and `smoothing` as in `Predictor`, and the fields of `KeypointOptions`
@@ -188,8 +194,11 @@ def predict(
     """Everyone in `source`. From several pictures, each person's `source`, `frame` and `identity` tell them apart."""
     people: list[Person] = []
     only_image = None
+    frames = stream(
+        source, boxes, n, seed, intrinsics=intrinsics, height=height, model=model, detector=detector, **options
+    )
     try:
-        for index, frame in enumerate(stream(source, boxes, n, seed, model=model, detector=detector, **options)):
+        for index, frame in enumerate(frames):
             people += frame.people
             only_image = frame.image if index == 0 else None
     except InputError as error:

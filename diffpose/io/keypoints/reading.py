@@ -107,7 +107,7 @@ def _identities(pictures: list[list[Record]]) -> list[list[int]]:
         identities.append(own if len(set(own)) == len(own) else list(range(len(own))))
     return identities
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #be0d767d
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #0b23fcf0
 class Keypoints(NamedTuple):
     """The people of one picture, ready to lift."""
 
@@ -116,6 +116,11 @@ class Keypoints(NamedTuple):
     identities: list[int]
     points: np.ndarray  # (people, 21, 2): pixels, in the order of `UNION`; NaN if unknown
     scores: np.ndarray  # (people, 21); 0 if unknown
+    image_size: tuple[float, float] | None = None  # the picture's width and height, if known
+
+
+def _stated_size(record: Record) -> tuple[float, float] | None:
+    return record.image_size if all(0 < side < np.inf for side in record.image_size) else None
 
 
 def _standardised(records: list[Record], example: Record, options: KeypointOptions) -> Standardised:
@@ -160,7 +165,8 @@ def _pictures(label: str, records: list[Record], options: KeypointOptions) -> li
     for ((source, frame), rows), everyone in zip(rows_of.items(), identities):
         if kept := [row for row in rows if liftable[row]]:
             who = [identity for identity, row in zip(everyone, rows) if liftable[row]]
-            found.append(Keypoints(source, frame, who, points[kept], scores[kept]))
+            size = _stated_size(records[rows[0]]) if options.image_size is None else options.image_size
+            found.append(Keypoints(source, frame, who, points[kept], scores[kept], size))
     return found
 
 # %% ../../../nbs/api/io/keypoints/reading.ipynb #e990e625
