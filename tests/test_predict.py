@@ -26,7 +26,7 @@ from diffpose.cli.predict import predict as command
 from diffpose.config import configure
 from diffpose.data.mannequin import draw_clip, draw_mannequin
 from diffpose.detectors.base import Crop, Detection, Detector
-from diffpose.detectors.catalogue import WithFinder, default_detector
+from diffpose.detectors.catalogue import DETECTORS, FINDERS, WithFinder, default_detector
 from diffpose.geometry import standing_pose, turn
 from diffpose.io.images import read_image
 from diffpose.io.keypoints.options import KeypointOptions
@@ -332,6 +332,41 @@ def test_the_command_reads_a_file_per_frame_as_predict_does(home):
 
     refused = run(folder, "--out", home / "wrong", "--layout", "body25")
     assert refused.exit_code == 1 and listing(home / "wrong") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--detector", "vitpos"], "Unknown detector 'vitpos'"),
+        (["--finder", "yolo"], "Unknown finder 'yolo'"),
+        (["--detector", "blazepose", "--hrnet", "weights.pth"], "Give one of them"),
+        (["--height", 180], "metres"),
+    ],
+)
+def test_a_wrong_option_stops_before_any_result(home, options, message):
+    Image.fromarray(PHOTO).save(home / "photo.png")
+    with pytest.raises(InputError, match=message):
+        run(home / "photo.png", "--out", home / "out", *options)
+    assert not (home / "out").exists()
+
+
+def test_the_help_names_the_whole_catalogue():
+    options = {option.name: option.help for option in typer.main.get_command(APP).params}
+    assert all(name in options["detector"] for name in DETECTORS) and all(name in options["finder"] for name in FINDERS)
+
+
+def test_a_detector_passes_on_its_confidence_and_its_source():
+    class Doubtful(Detector):
+        name = "doubtful"
+        source = "simulated"
+        joints = MPII
+
+        def detect(self, image, boxes=None):
+            keypoints = torch.arange(32.0).view(16, 2)
+            return [Detection(torch.rand(16, 64, 64), Crop(99, 99, 99), keypoints, torch.ones(16), confidence=0.25)]
+
+    (person,) = diffpose.predict(PHOTO, n=2, detector=Doubtful())
+    assert person.confidence == 0.25
 
 
 def test_every_keypoint_option_is_a_flag():

@@ -86,7 +86,7 @@ from diffpose.metrics import score
 lifted = diffpose.lift(numpy.arange(34).reshape(17, 2) % 7 + 1, intrinsics=(9, 9, 0, 0))
 seen = diffpose.predict(skimage.data.camera())[0]
 drawn = diffpose.load().sample(numpy.eye(48, 64)[None, None].repeat(17, 1), layout="coco17")
-score(drawn, drawn[:, 0]), seen.angles, seen.modes(2)
+score(drawn, drawn[:, 0]), seen.angles, seen.modes(2), seen.position, seen.projected, seen.plot()
 numpy.save({str(home / "poses.npy")!r}, torch.stack([lifted.pose, seen.pose, drawn[0, 0]]))"""
     run("python", "-c", script)
     lifted = diffpose.lift(np.arange(34).reshape(17, 2) % 7 + 1, intrinsics=(9, 9, 0, 0))

@@ -30,7 +30,7 @@ from ..skeleton import UNION
 from ..support.errors import InputError
 from ..support.threads import limit_threads, thread_count, torch_threads
 
-# %% ../../nbs/api/prediction/predictor.ipynb #fb462167
+# %% ../../nbs/api/prediction/predictor.ipynb #3a572363
 def _observe(detections: list[Detection], detector: Detector, joints: tuple[str, ...]) -> Observation:
     """What a model with these `joints` is told of `detections`."""
     heatmaps = torch.stack([seen.heatmaps for seen in detections])
@@ -39,7 +39,7 @@ def _observe(detections: list[Detection], detector: Detector, joints: tuple[str,
         heatmaps=for_joints(heatmaps, detector.joints, joints),
         source=detector.source,
         guess=torch.stack(guesses) if guesses else None,
-        to_camera=torch.stack([seen.crop.to_camera(torch.eye(3, dtype=torch.float32)) for seen in detections]),
+        to_camera=torch.stack([seen.crop.to_camera(torch.eye(3, dtype=torch.float32)) for seen in detections]).float(),
     )
 
 
