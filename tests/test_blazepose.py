@@ -115,7 +115,9 @@ def test_follows_a_moving_person_until_they_go(detector):
     assert detector.follow(np.full_like(first.image, 90), seen) is None
 
 
-@pytest.mark.parametrize("boxes", [[[5, 5, 5, 9]], [[0, 0, 9, np.nan]], [[[0, 0, 9, 9]]], [[0, 0, 9, 1e30]], [[0, 0, 9]]])
+@pytest.mark.parametrize(
+    "boxes", [[[5, 5, 5, 9]], [[0, 0, 9, np.nan]], [[[0, 0, 9, 9]]], [[0, 0, 9, 1e30]], [[0, 0, 9]]]
+)
 def test_bad_boxes(detector, boxes):
     with pytest.raises(InputError, match="x0 < x1"):
         detector.detect(data.astronaut(), np.array(boxes))

@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['MAX_CROP_PIXELS', 'square_around', 'cut', 'build_network', 'HRNet']
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #0e158761
+# %% ../../nbs/api/detectors/hrnet.ipynb #1a51fe85
 import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..candidates import CELLS
-from .base import Crop, Detection, Detector, check_image
+from .base import Crop, Detection, Detector, check_image, imagenet_input, peak_cells
 from .boxes import check_boxes
 from ..skeleton import HRNETS, MPII
 from ..support.devices import pick_device
-from ..support.errors import InputError, check_choice, reading, require
+from ..support.errors import InputError, check_choice, reading
 from ..support.files import locate
 from ..support.progress import say
 from ..support.weights import load_tensors
@@ -38,10 +38,8 @@ def square_around(box: np.ndarray) -> np.ndarray:
         raise InputError(f"The box {box.tolist()} does not give a crop of 2 to {MAX_CROP_PIXELS} pixels.")
     return np.round(np.concatenate([centre - side / 2, centre + side / 2])).astype(int)
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #d986b729
+# %% ../../nbs/api/detectors/hrnet.ipynb #d0cda602
 _SIDE = 255
-_IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
-_IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
 
 def cut(image: np.ndarray, square: np.ndarray) -> Tensor:
@@ -52,12 +50,14 @@ def cut(image: np.ndarray, square: np.ndarray) -> Tensor:
     pixels[max(-y0, 0) :, max(-x0, 0) :][: inside.shape[0], : inside.shape[1]] = inside
     channels_first = torch.from_numpy(pixels).permute(2, 0, 1).float()
     (resized,) = nn.functional.interpolate(channels_first[None], _SIDE, mode="bilinear")
-    return (resized / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+    return imagenet_input(resized)
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #15fbf5f0
+# %% ../../nbs/api/detectors/hrnet.ipynb #efa0d70d
 def build_network() -> nn.Module:
     """An untrained HRNet-W32 with exactly the tensors of the released files."""
-    network = require("timm", "paper").create_model("hrnet_w32", head="")
+    import timm
+
+    network: Any = timm.create_model("hrnet_w32", head="")
     del network.stage4[-1].fuse_layers[1:]
     network.final_layer = nn.Conv2d(32, len(MPII), 1)
     return network
@@ -75,7 +75,7 @@ def _read_weights(path: Path) -> tuple[nn.Module, str]:
         network.load_state_dict(state)
     return network, "hrnet-finetuned" if "net" in saved else "hrnet-original"
 
-# %% ../../nbs/api/detectors/hrnet.ipynb #c5799123
+# %% ../../nbs/api/detectors/hrnet.ipynb #422393df
 class HRNet(Detector):
     """HRNet-W32 with one of the released weight files. Its name is "hrnet-finetuned" or "hrnet-original"."""
 
@@ -137,6 +137,4 @@ def _detection(heatmaps: Tensor, square: np.ndarray) -> Detection:
     x0, y0, x1, y1 = square.tolist()
     mean_side = (x1 - x0 + y1 - y0) / 2
     crop = Crop((x0 + x1) / 2, (y0 + y1) / 2, mean_side)
-    scores, peaks = heatmaps.flatten(1).max(1)
-    cells = torch.stack([peaks % CELLS, peaks // CELLS], -1)
-    return Detection(heatmaps, crop, crop.to_pixels(cells), scores.clamp(0, 1))
+    return Detection(heatmaps, crop, crop.to_pixels(peak_cells(heatmaps)), heatmaps.amax((1, 2)).clamp(0, 1))
