@@ -8,10 +8,10 @@ __all__ = ['NETWORKS', 'HEAD_SETTINGS', 'DATA_SETTINGS', 'PRESETS', 'Network', '
            'MixtureSettings', 'CVAESettings', 'NormalizingFlowSettings', 'Optimiser', 'Config', 'parse_changes',
            'all_changes', 'configure']
 
-# %% ../nbs/api/config.ipynb #cc0d21cb
+# %% ../nbs/api/config.ipynb #3385a816
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .skeleton import MPII, SOURCES, UNION
@@ -272,16 +272,25 @@ _SHIPPED = _ONE_STEP.change(
 )
 _TUNED = _SHIPPED.change(preset="shipped-tuned", steps=1500, learning_rate=1e-3, rendered_share=0.3)
 
-# %% ../nbs/api/config.ipynb #44df3c8f
+# %% ../nbs/api/config.ipynb #dfa5f210
 _MDN = Config(
     preset="mdn",
     calibrate=True,
     network=PeakNetwork("peak"),
-    head=MixtureSettings("mdn", width=256, blocks=4, layer_norm=True),
-    optimiser=_FAST.optimiser,
+    head=MixtureSettings("mdn", width=256, blocks=4, layer_norm=True, dirichlet_weight=0.02, isotropic=False),
+    optimiser=replace(_FAST.optimiser, steps=5500),
 )
-_CVAE = _MDN.change(preset="cvae", kind="cvae", blocks=3, latent_size=32)
-_FLOW = _MDN.change(preset="normalizing-flow", kind="normalizing-flow", embedding="gaussians", candidates=32, blocks=3)
+_CVAE = _MDN.change(preset="cvae", kind="cvae", blocks=3, latent_size=16, prior_share=0, steps=4600)
+_FLOW = _MDN.change(
+    preset="normalizing-flow",
+    kind="normalizing-flow",
+    embedding="gaussians",
+    candidates=32,
+    blocks=3,
+    best_of_m_weight=0.2,
+    heatmap_weight=0.2,
+    steps=2300,
+)
 
 PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _MDN, _CVAE, _FLOW, _SHIPPED, _TUNED)}
 
