@@ -238,13 +238,14 @@ def _readers(name: str) -> list[str]:
     heads = [f"kind={choice}" for choice, settings in HEAD_SETTINGS.items() if name in settings.defaults()]
     return embeddings + heads
 
-# %% ../nbs/api/config.ipynb #96992ffd
+# %% ../nbs/api/config.ipynb #17df4ea2
 _PAPER = Config()
 _STUDY = Config(
     preset="study",
     head=DDPMSettings(target="clean", draws=4),
     optimiser=Optimiser(steps=4000, batch_size=64, learning_rate=1e-3, decay=True, average=0),
 )
+_STUDY_SHORT = _STUDY.change(preset="study-short", steps=1300)
 _FAST = Config(
     preset="fast",
     calibrate=True,
@@ -272,7 +273,7 @@ _SHIPPED = _ONE_STEP.change(
 )
 _TUNED = _SHIPPED.change(preset="shipped-tuned", steps=1500, learning_rate=1e-3, rendered_share=0.3)
 
-# %% ../nbs/api/config.ipynb #dfa5f210
+# %% ../nbs/api/config.ipynb #6c305368
 _MDN = Config(
     preset="mdn",
     calibrate=True,
@@ -292,7 +293,10 @@ _FLOW = _MDN.change(
     steps=2300,
 )
 
-PRESETS = {config.preset: config for config in (_FAST, _HOUR, _PAPER, _STUDY, _MDN, _CVAE, _FLOW, _SHIPPED, _TUNED)}
+PRESETS = {
+    config.preset: config
+    for config in (_FAST, _HOUR, _PAPER, _STUDY, _STUDY_SHORT, _MDN, _CVAE, _FLOW, _SHIPPED, _TUNED)
+}
 
 # %% ../nbs/api/config.ipynb #de5e32c7
 def parse_changes(text: str) -> dict[str, Any]:

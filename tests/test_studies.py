@@ -70,7 +70,7 @@ def test_the_rivals_exhibits_have_every_method_and_a_users_own(home, capsys):
     tables, figures = report_rivals(rival_configs("study", changes), "demo", 2)
 
     rows = tables["methods"].query("protocol == 'all'").set_index("method")
-    assert rows.index.tolist() == [*RIVALS, "=mine $1_$"] and (rows["sampling_ms"][:5].astype(float) > 0).all()
+    assert rows.index.tolist() == [*RIVALS, "=mine $1_$"] and (rows["sampling_ms"][:-1].astype(float) > 0).all()
     assert rows.loc["=mine $1_$", ["hypotheses", "mpjpe"]].tolist() == [5, f"{own.summary['mpjpe'][0]:.1f}"]
     legend = figures["hypothesis-count"].axes[0].get_legend()
     assert [text.get_text() for text in legend.texts] == rows.index.tolist()

@@ -30,15 +30,16 @@ from ...support.errors import InputError
 from ...support.progress import say
 from ...training.checkpoints import load
 
-# %% ../../../nbs/api/evaluation/ablations/rivals.ipynb #d1f4847d
+# %% ../../../nbs/api/evaluation/ablations/rivals.ipynb #55b9aeeb
 FLOW = "Normalizing flow"
-DIFFPOSE = "DiffPose, the paper's network"
+DIFFPOSE = "DiffPose, study"
 RIVALS = {
     "MDN": PRESETS["mdn"],
     "CVAE": PRESETS["cvae"],
     FLOW: PRESETS["normalizing-flow"],
-    DIFFPOSE: PRESETS["study"].change(steps=1300),
     "DiffPose, fast": PRESETS["fast"],
+    "DiffPose, study cut short": PRESETS["study-short"],
+    DIFFPOSE: PRESETS["study"],
 }
 
 

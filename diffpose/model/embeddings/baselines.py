@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['standardise', 'Coordinates', 'ResNetEmbedding']
 
-# %% ../../../nbs/api/model/embeddings/baselines.ipynb #b56f8bdb
+# %% ../../../nbs/api/model/embeddings/baselines.ipynb #1ddb78bf
 import torch
 from torch import Tensor, nn
 
 from ...config import Network
 from ...observation import Observation
-from ...support.errors import require
 
 # %% ../../../nbs/api/model/embeddings/baselines.ipynb #3b832663
 def standardise(xy: Tensor) -> Tensor:
@@ -38,7 +37,7 @@ class Coordinates(nn.Module):
         drawn = observation.xy[:, :, 1:].take_along_dim(order[..., None], 2)
         return torch.cat([peaks, standardise(drawn)], 1)
 
-# %% ../../../nbs/api/model/embeddings/baselines.ipynb #c9a88440
+# %% ../../../nbs/api/model/embeddings/baselines.ipynb #784f9035
 class ResNetEmbedding(nn.Module):
     """A ResNet-18, from random weights."""
 
@@ -46,8 +45,10 @@ class ResNetEmbedding(nn.Module):
     size = 2048
 
     def __init__(self, network: Network) -> None:
+        from torchvision.models import resnet18  # slow to import, and seldom needed
+
         super().__init__()
-        self.resnet = require("torchvision.models", "paper").resnet18(num_classes=self.size)
+        self.resnet = resnet18(num_classes=self.size)
         self.resnet.conv1 = nn.Conv2d(len(network.joints), 64, 7, stride=2, padding=3, bias=False)
 
     def forward(self, observation: Observation) -> Tensor:
