@@ -294,7 +294,7 @@ def test_video_keeps_its_uneven_times(tmp_path, clip):
 
 def test_a_truncated_video_keeps_its_start(tmp_path, clip):
     path = film(tmp_path / "cut.mp4", clip, codec="mpeg4", movflags="faststart")
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])  # the first frame is half of the file
     result = run(path, "--out", tmp_path, "--formats", "npz")
     frames = np.load(tmp_path / "cut.mp4.npz")["frame"].tolist()
     assert result.exit_code == 1 and "cut.mp4" in result.output and 0 < len(frames) < len(clip)

@@ -23,8 +23,9 @@ from ..skeleton import JOINTS
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/api/plots/overlay.ipynb #3a8b5c37
+# %% ../../nbs/api/plots/overlay.ipynb #6a6b4a01
 _SURE_SCORE = 0.5
+_CROWN = 0.1  # how far a head reaches beyond its joint, in extents of the body
 _font = cache(ImageFont.load_default)
 
 
@@ -43,8 +44,9 @@ def _draw_pose(pen: ImageDraw.ImageDraw, person: PersonLike, points: np.ndarray,
         pen.circle(keypoints[joint].tolist(), thick * (0.7 if person.scores[joint] >= _SURE_SCORE else 0.4), "white")
     if is_shown.any():
         x, y = joints[np.nanargmin(joints[:, 1])].tolist()
+        above_head = y - 2 * thick - _CROWN * float(np.ptp(joints[is_shown], axis=0).max())
         font = _font(height / 24)
-        pen.text((x, y - 3 * thick), str(person.identity), "white", font, "ms", stroke_width=2, stroke_fill="black")
+        pen.text((x, above_head), str(person.identity), "white", font, "ms", stroke_width=2, stroke_fill="black")
 
 # %% ../../nbs/api/plots/overlay.ipynb #98fc60bd
 _FAR_OUTSIDE = 8  # heights; Pillow is slow to draw lines that reach much further
