@@ -115,15 +115,15 @@ class Detector(ABC):
         box[2:] = np.maximum(box[2:], box[:2] + 1)  # keypoints in one line enclose nothing
         return self.detect(image, box[None])[0]
 
-# %% ../../nbs/api/detectors/base.ipynb #bdc1f273
+# %% ../../nbs/api/detectors/base.ipynb #6332b890
 HEAT_FLOOR = 0.01  # lower heat is background: over 4,096 cells it would outweigh a weak joint
-IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
-IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
+IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406], dtype=torch.float32)[:, None, None]
+IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225], dtype=torch.float32)[:, None, None]
 
 
 def imagenet_input(pixels: Tensor) -> Tensor:
     """RGB `pixels` `(3, H, W)` from 0 to 255, normalised as for a network that began on ImageNet."""
-    return (pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD
+    return (pixels.float() / 255 - IMAGENET_MEAN) / IMAGENET_STD
 
 
 def peak_cells(heatmaps: Tensor) -> Tensor:
