@@ -254,22 +254,21 @@ _FAST = Config(
     optimiser=Optimiser("muon", 2000, batch_size=256, learning_rate=4e-3, decay=True, weight_decay=0.01, average=0),
 )
 
-# %% ../nbs/api/config.ipynb #0ac8fd01
+# %% ../nbs/api/config.ipynb #6881a63c
 _ONE_STEP = _FAST.change(sampling_steps=1, attention_layers=0, blocks=3)
 _HOUR = _ONE_STEP.change(
     preset="fast-hour", embedding_blocks=3, embedding_width=384, batch_size=1024, steps=9000, variety=0.7
 )
-_SHIPPED = _ONE_STEP.change(
+_SHIPPED = _FAST.change(
     preset="shipped",
     joints=UNION,
     sources=SOURCES,
     embedding_blocks=4,
-    embedding_width=512,
-    width=384,
-    steps=24_000,
-    batch_size=2048,
-    learning_rate=3e-3,
+    embedding_width=384,
+    steps=7000,
+    batch_size=1024,
     weight_decay=0.03,
+    rendered_share=0.07,
 )
 _TUNED = _SHIPPED.change(preset="shipped-tuned", steps=1500, learning_rate=1e-3, rendered_share=0.3)
 

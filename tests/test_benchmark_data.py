@@ -8,6 +8,7 @@ import torch
 
 from diffpose.data.catalogue import Data
 from diffpose.data.dataset import Request, spread_rows
+from diffpose.data.mixture import blazepose_examples
 from diffpose.data.synthetic.keypoints import simulate_keypoints
 from diffpose.data.synthetic.random import fresh_random
 from diffpose.data.synthetic.simulated import VERSION
@@ -68,7 +69,8 @@ def simulate_everything():
     random = fresh_random(20, generator)
     keypoints = simulate_keypoints(wide_scene(dataset.library, random), random)
     val = dataset.split("val")
-    return [observation.candidates, pose, keypoints, val.read(np.arange(5)), val.ambiguous]
+    blazepose = blazepose_examples(wide_scene(dataset.library, random), random, 8).observation.tensors()
+    return [observation.candidates, pose, keypoints, blazepose, val.read(np.arange(5)), val.ambiguous]
 
 
 def test_the_default_dtype_changes_nothing():

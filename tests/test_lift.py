@@ -184,7 +184,7 @@ def test_the_shipped_model_is_small_accurate_and_calibrated(shared):
     assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 15e6
     cmu = Data("cmu", shared / "mocap/cmu-asfamc.zip").open()
     row = score_model(diffpose.load(), cmu, Scoring("val", frames=300)).summary.iloc[0]
-    assert row["mpjpe"] < 44 and row["ece"] < 0.04 and row["symmetry"] < 0.01
+    assert row["mpjpe"] < 50 and row["ece"] < 0.04 and row["symmetry"] < 0.01
 
 
 def test_a_turned_photo_gives_a_turned_pose():

@@ -220,14 +220,16 @@ def test_the_speed_page(home):
 def test_retraining_the_shipped_model(home, shared):
     (home / "data").mkdir()
     (home / "data/cmu-asfamc.zip").symlink_to(shared / "mocap/cmu-asfamc.zip")
-    render, first, second, assess = commands("docs/model-card.md", "papermill")
+    render, training, calibrate, assess = commands("docs/model-card.md", "papermill")
     data, sized = {"data": home / "data"}, {"changes": "width=32, embedding_width=32, batch_size=64, calibrate=false"}
     run_notebook(render, **data, train=8, val=4, test=24)
-    run_notebook(first, **data, **sized)
-    run_notebook(second, **data, **sized, start=next(home.glob("outputs/shipped-wide-*")))
+    run_notebook(training, **data, **sized)
+    first = next(home.glob("outputs/shipped-wide-*"))
+    run_notebook(training, **data, **sized, preset="shipped-tuned", start=first)
+    assert calibrate[0] == "nbs/calibrate.ipynb"  # it needs a trained model, and runs with the notebooks' tests
     (tuned,), (photos,) = home.glob("outputs/shipped-tuned-*"), shared.glob("photos/*.json")
     run_notebook(assess, **data, run=tuned, photos=photos, examples=2, clips=1)
-    assert len(list(home.glob("outputs/assessment/*.csv"))) == 5
+    assert len(list(home.glob("outputs/assessment/*.csv"))) == 4
 
 
 def test_the_architecture_page(monkeypatch):

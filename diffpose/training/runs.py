@@ -39,7 +39,7 @@ def _stored_config(record: dict[str, Any]) -> Config:
         settings["sampling_steps"] = 1
     return Config.from_flat({name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()})
 
-# %% ../../nbs/api/training/runs.ipynb #b987723c
+# %% ../../nbs/api/training/runs.ipynb #ccea5df7
 SHIPPED = ASSETS / "model"
 
 
@@ -80,7 +80,7 @@ class Run:
         """The record of its data, and of the data of the runs that it started from."""
         earlier = self.record.get("earlier_data", [])
         start = self.config.start
-        if self.record["format_version"] == 1 and start and self.folder != SHIPPED:  # it names that run, and no more
+        if self.record["format_version"] == 1 and start:  # it names that run, and no more
             folder = SHIPPED if start == "shipped" else locate(start)
             folder = folder.parent if folder.suffix == ".safetensors" else folder
             if (folder / "config.json").exists() and not folder.samefile(self.folder):

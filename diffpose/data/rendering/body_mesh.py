@@ -129,9 +129,9 @@ def _head_tubes(joints: _Joints, axes: np.ndarray, chest_front: np.ndarray) -> d
         "long hair": _Tube(points["hair roots"], points["hair tips"], forward),
     }
 
-# %% ../../../nbs/api/data/rendering/body_mesh.ipynb #557ff574
+# %% ../../../nbs/api/data/rendering/body_mesh.ipynb #1cc1ecc9
 _HINGE_WEIGHT = 2
-_THIGH_START = 0.65  # from the pelvis to the hip
+_WIDEST_THIGH_START_MM = 87.1  # from the pelvis; Human3.6M's hips lie further out, on the skin
 _TOE_DROP = 0.55  # along the shin
 _ANKLE_TO_SOLE_MM = 35
 _HEEL_MM = 60
@@ -146,14 +146,15 @@ def _leg_tubes(joints: _Joints, side: str, foot_bend: np.ndarray) -> dict[str, _
     kneecap, shin_front = np.cross([thigh, shin], hinge)
     toes = unit(shin_front + _TOE_DROP * shin + foot_bend)
     sole = ankle + _ANKLE_TO_SOLE_MM * shin
+    thigh_start = unit(hip) * min(np.linalg.norm(hip), _WIDEST_THIGH_START_MM)
     return {
-        "thigh": _Tube(_THIGH_START * hip, knee, kneecap),
+        "thigh": _Tube(thigh_start, knee, kneecap),
         "shin": _Tube(knee, ankle, toes),
         "foot": _Tube(sole - _HEEL_MM * toes, sole + _TOES_MM * toes, shin),
     }
 
-# %% ../../../nbs/api/data/rendering/body_mesh.ipynb #71b2e73c
-_SHOULDER_OVERHANG = 0.15  # of the way from the thorax, beyond the shoulder
+# %% ../../../nbs/api/data/rendering/body_mesh.ipynb #3959f596
+_NARROWEST_ARM_START_MM = 172.5  # from the thorax; Human3.6M's shoulders lie further in
 _HAND_MM = 160
 _PALM_TURN = 2  # per unit of the hand's bend
 _THUMB_START_MM = 20  # along the hand
@@ -163,11 +164,13 @@ _THUMB_FORWARD_MM = 55
 
 def _arm_tubes(joints: _Joints, side: str, hand_bend: np.ndarray, chest_front: np.ndarray) -> dict[str, _Tube]:
     shoulder, elbow, wrist = (joints[f"{side}_{joint}"] for joint in ("shoulder", "elbow", "wrist"))
+    collar = shoulder - joints["thorax"]
+    arm_start = joints["thorax"] + unit(collar) * max(np.linalg.norm(collar), _NARROWEST_ARM_START_MM)
     across = _across_hips(joints)
     fingers = unit(unit(wrist - elbow) + hand_bend)
     thumb_tip = wrist + _THUMB_END_MM * fingers + _THUMB_FORWARD_MM * chest_front
     return {
-        "upper arm": _Tube(shoulder + _SHOULDER_OVERHANG * (shoulder - joints["thorax"]), elbow, chest_front),
+        "upper arm": _Tube(arm_start, elbow, chest_front),
         "forearm": _Tube(elbow, wrist, chest_front),
         "hand": _Tube(wrist, wrist + _HAND_MM * fingers, across + _PALM_TURN * hand_bend),
         "thumb": _Tube(wrist + _THUMB_START_MM * fingers, thumb_tip, across),

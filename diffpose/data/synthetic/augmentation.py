@@ -72,7 +72,7 @@ def _transplant(recipient: Tensor, donor: Tensor, limb: _Limb, chosen: Tensor) -
     donated = donor[:, bones] @ _carrier_axes(donor, limb).mT @ _carrier_axes(recipient, limb)
     return recipient.index_copy(1, bones, torch.where(chosen, donated, recipient[:, bones]))
 
-# %% ../../../nbs/api/data/synthetic/augmentation.ipynb #2bfe184a
+# %% ../../../nbs/api/data/synthetic/augmentation.ipynb #985bbf62
 _MOBILITY = {
     ("right_hip", "left_hip"): 0.5,
     ("right_knee", "right_ankle"): 1.0,
@@ -91,7 +91,7 @@ _BONE_MOBILITY = tuple(_MOBILITY[_GROUP_OF[bone]] for bone in BONES)
 _BELOW_HINGE = tuple(bone.endswith(("ankle", "wrist")) for bone in BONES)
 
 
-def perturb_bones(bones: Tensor, random: Random, radians: float) -> Tensor:
+def perturb_bones(bones: Tensor, random: Random, radians: float | Tensor) -> Tensor:
     """Turn `bones` `(B, 16, 3)` by small random angles. `radians` is θ, the mean strength."""
     device = bones.device
     strength = radians * random.uniform(0, 2, 1, 1)

@@ -41,7 +41,7 @@ class Posture(NamedTuple):
 
 _TRUNK_LEG_ARM = (3, 4, 4)  # how many of those fields each has
 
-# %% ../../../nbs/api/data/synthetic/postures.ipynb #2e2dc13c
+# %% ../../../nbs/api/data/synthetic/postures.ipynb #0f8f22f6
 _LOW_ARMS = {"shoulder": (-30, 70), "shoulder_abduction": (-10, 40)}
 _PROPPED_ON_ARMS = {"shoulder_abduction": (0, 25), "elbow": (0, 40)}
 _STRAIGHT_LEGS = {"hip_abduction": (-5, 25), "knee": (0, 25)}
@@ -59,6 +59,9 @@ _POSTURES = {
     "bridge": Posture(lean=(-95, -80), back=(-60, -35), hip=(-30, -10), knee=(60, 100), shoulder=(165, 200)),
     "straddle": Posture(lean=(-10, 30), hip=(60, 100), hip_abduction=(55, 80), knee=(0, 10)),
     "toe touch": Posture(lean=(85, 105), back=(40, 65), hip=(90, 110), shoulder=(110, 150), **_STRAIGHT_LEGS),
+    "squatting": Posture(lean=(10, 55), hip=(55, 135), hip_abduction=(0, 35), knee=(55, 140), shoulder=(-20, 130)),
+    "hanging": Posture(lean=(-25, 15), hip=(-15, 70), hip_abduction=(-8, 15), knee=(0, 100), shoulder=(40, 180)),
+    "leaping": Posture(lean=(-20, 60), back=(0, 45), hip=(10, 135), shoulder=(-50, 110), elbow=(0, 90)),
 }
 KINDS = tuple(_POSTURES)
 HELD_OUT = ("bridge", "straddle", "toe touch")

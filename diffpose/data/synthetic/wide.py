@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDE_STAGE', 'wide_scene', 'benchmark_source', 'wide_library', 'wide_scenes', 'library_checksum']
 
-# %% ../../../nbs/api/data/synthetic/wide.ipynb #f8ac7cd8
+# %% ../../../nbs/api/data/synthetic/wide.ipynb #a6a974ba
 from collections.abc import Callable
 from math import pi
 from pathlib import Path
@@ -16,13 +16,14 @@ from torch import Tensor
 
 from ..mocap.motion import cmu_motion, read_motion
 from .augmentation import perturb_bones, varied_poses
+from .bodies import anatomical_bodies
 from .postures import HELD_OUT, KINDS, posture_directions
 from .random import Random, fresh_random
 from .scenes import Scene, Stage, stage_scene
 from ...geometry import constant, turn
 
-# %% ../../../nbs/api/data/synthetic/wide.ipynb #b993dd3b
-_KIND_WEIGHTS = {"mocap": 12, "standing": 2, "sitting": 2, "lying": 2}  # the others have 1
+# %% ../../../nbs/api/data/synthetic/wide.ipynb #caaed455
+_KIND_WEIGHTS = {"mocap": 14, "standing": 2, "sitting": 2, "lying": 2}  # the others have 1
 _WEIGHTED_KINDS = tuple(
     kind for kind, name in enumerate(KINDS) if name not in HELD_OUT for _ in range(_KIND_WEIGHTS.get(name, 1))
 )
@@ -55,7 +56,7 @@ def wide_scene(library: Tensor, random: Random, variety: float = 1) -> Scene:
     pelvis = torch.where(is_wide, wide.pelvis, usual.pelvis)
     return Scene(pose, pelvis, kind)
 
-# %% ../../../nbs/api/data/synthetic/wide.ipynb #6eba0f08
+# %% ../../../nbs/api/data/synthetic/wide.ipynb #47f8c408
 def benchmark_source(root: Path) -> Path | None:
     """Where `root` keeps the benchmark's clips, if it does."""
     return next(root.glob("cmu-asfamc*"), None)
@@ -70,10 +71,18 @@ def wide_library(root: Path, split: str) -> Tensor:
 
 
 def wide_scenes(root: str | Path, split: str) -> Callable[[int, torch.Generator], Scene]:
-    """A source of wide scenes. Validation and test subjects move as they were recorded."""
+    """Wide scenes of adults, to be rendered. Validation and test subjects move as they were recorded."""
     library = wide_library(Path(root), split)
     variety = 1 if split == "train" else 0
-    return lambda count, generator: wide_scene(library, fresh_random(count, generator), variety)
+
+    def scenes(count: int, generator: torch.Generator) -> Scene:
+        random = fresh_random(count, generator)
+        scene = wide_scene(library, random, variety)
+        return scene._replace(
+            pose=anatomical_bodies(scene.pose, random, child_chance=0)
+        )  # a mannequin's head is an adult's
+
+    return scenes
 
 # %% ../../../nbs/api/data/synthetic/wide.ipynb #808fd47e
 _PROJECTIONS = 4

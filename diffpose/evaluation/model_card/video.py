@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAME_RATE', 'CAMERA_DISTANCE_MM', 'GOLDEN_ANGLE', 'error_and_jitter', 'measure_video']
 
-# %% ../../../nbs/api/evaluation/model_card/video.ipynb #d37b2c76
+# %% ../../../nbs/api/evaluation/model_card/video.ipynb #fb781422
 from collections.abc import Sequence
 
 import pandas as pd
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ...data.mannequin import draw_clip
 from ...data.mocap.motion import Motion
+from ...data.synthetic.bodies import anatomical_bodies
+from ...data.synthetic.random import fixed_random
 from ...geometry import turn, typical_pose
 from ...model.model import DiffPose
 from ...prediction.person import Frame
@@ -29,7 +31,7 @@ def error_and_jitter(poses: Tensor, truth: Tensor) -> tuple[float, float]:
     acceleration_error = error.diff(2, dim=0)
     return float(error.norm(dim=-1).nanmean()), float(acceleration_error.norm(dim=-1).nanmean())
 
-# %% ../../../nbs/api/evaluation/model_card/video.ipynb #4d2ed97c
+# %% ../../../nbs/api/evaluation/model_card/video.ipynb #fa6e7c55
 FRAME_RATE = 15
 CAMERA_DISTANCE_MM = 4000.0
 GOLDEN_ANGLE = 2.4  # radians; its multiples spread evenly round a circle
@@ -40,6 +42,7 @@ def _true_poses(motion: Motion, clip: str, frames: int, seed: int) -> Tensor:
     directions = motion.where(motion.table["clip"] == clip).directions
     start = max(len(directions) - frames, 0) // 2
     poses = typical_pose(directions[start : start + frames].float())
+    poses = anatomical_bodies(poses, fixed_random([clip] * len(poses)), child_chance=0)  # one body throughout
     return turn(poses, "y", torch.tensor(GOLDEN_ANGLE * seed))
 
 
