@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from functools import partial
 
 import nbformat
 import numpy as np
@@ -20,7 +21,9 @@ from diffpose.config import NETWORKS, Network, configure
 from diffpose.data.catalogue import DATASETS, Data
 from diffpose.data.licensed.h36m import CAMERAS
 from diffpose.detectors.hrnet import build_network
-from diffpose.evaluation import evaluate
+from diffpose.evaluation import evaluate, methods
+from diffpose.evaluation.ablations import sweeps
+from diffpose.evaluation.methods import score_method
 from diffpose.model.model import EMBEDDINGS, DiffPose
 from diffpose.prediction.videos import video_writer
 from diffpose.speed.straightforward import Straightforward
@@ -28,7 +31,7 @@ from diffpose.training.loop import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_THEIR_OWN_TEST = {"README", "architecture", "formats", "licensed-data", "model-card", "photos", "reproducing"}
-WITH_THEIR_OWN_TEST |= {"results", "speed", "training"}
+WITH_THEIR_OWN_TEST |= {"results", "rivals", "speed", "training"}
 NARROW = "width=32, batch_size=2, draws=2, calibrate=false"
 SMALL = {  # what makes each notebook quick
     "train": {"steps": 1, "changes": NARROW},
@@ -182,6 +185,19 @@ def test_the_results_page(home):
     for arguments in commands("docs/results.md", "papermill"):
         run_notebook(arguments)
     assert len(list(home.glob("outputs/*/metrics/*/summary.csv"))) == 2
+
+
+def test_the_rivals_page(home, monkeypatch):
+    monkeypatch.setitem(DATASETS, "cmu", DATASETS["demo"])
+    monkeypatch.setattr(sweeps, "run_jobs", lambda jobs, *_: [job() for job in jobs[:1]])  # test_studies.py has all
+    monkeypatch.setattr(methods, "score_method", partial(score_method, frames=2, curve_hypotheses=2, curve_frames=1))
+    ablate, figures = commands("docs/rivals.md", "papermill")
+    small = {"changes": "width=16, batch_size=2, calibrate=false"}
+    run_notebook(ablate, **small)
+    assert "ece" in run_examples("docs/rivals.md")["scores"].summary
+    run_notebook(figures, **small)
+    table = pd.read_csv(*home.glob("outputs/figures/rivals-demo-*/methods.csv"))
+    assert set(table["method"]) == {"MDN", "Any heading"}
 
 
 def test_reproducing_the_paper(home, licensed, monkeypatch):
