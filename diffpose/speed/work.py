@@ -6,11 +6,12 @@
 __all__ = ['Call', 'TRAINING_STEPS', 'sampling', 'lifting', 'scoring', 'training', 'evaluating', 'reading_mocap', 'reading_store',
            'predicting', 'streaming', 'python']
 
-# %% ../../nbs/api/speed/work.ipynb #c6de3052
+# %% ../../nbs/api/speed/work.ipynb #f1cd580b
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -132,7 +133,7 @@ def reading_store(examples: int) -> Call:
     store = Data("h36m", folder).open()
     return lambda: store.examples(examples, Request(), torch.Generator())
 
-# %% ../../nbs/api/speed/work.ipynb #558b19a5
+# %% ../../nbs/api/speed/work.ipynb #b2259135
 _VIDEO_WIDTH = 1280
 _VIDEO_HEIGHT = 720
 _FRAME_RATE = 30
@@ -140,10 +141,11 @@ _PAN_PIXELS = 100  # to and fro, by one pixel a frame
 
 
 def predicting(photo: str, boxed: bool) -> Call:
-    """`diffpose.predict` on a file, with every person's `pose` and `spread`. If `boxed`, it need not search."""
+    """`diffpose.predict` on a photo, with every person's `pose` and `spread`. If `boxed`, it need not search."""
     known = [person.keypoints[person.scores > 0] for person in predict(photo)]
     boxes = np.array([[*points.amin(0), *points.amax(0)] for points in known]) if boxed else None
-    return lambda: [person.spread for person in predict(photo, boxes)]
+    shifts = cycle(range(1, 17))  # the finder remembers recent pictures, so each call gets a new one
+    return lambda: [person.spread for person in predict(np.roll(read_image(photo), next(shifts), 1), boxes)]
 
 
 def streaming(photo: str, frames: int) -> Call:
