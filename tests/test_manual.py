@@ -236,7 +236,8 @@ def test_the_speed_page(home):
 def test_retraining_the_shipped_model(home, shared):
     (home / "data").mkdir()
     (home / "data/cmu-asfamc.zip").symlink_to(shared / "mocap/cmu-asfamc.zip")
-    render, training, calibrate, assess = commands("docs/model-card.md", "papermill")
+    footage, render, training, calibrate, assess = commands("docs/model-card.md", "papermill")
+    assert footage[0] == "nbs/footage.ipynb"  # test_ways_in.py launches it
     data, sized = {"data": home / "data"}, {"changes": "width=32, embedding_width=32, batch_size=64, calibrate=false"}
     run_notebook(render, **data, train=8, val=4, test=24)
     run_notebook(training, **data, **sized)
