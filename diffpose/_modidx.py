@@ -2251,6 +2251,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'diffpose/training/loop.py'),
                                         'diffpose.training.loop._validate': ( 'api/training/loop.html#_validate',
                                                                               'diffpose/training/loop.py'),
+                                        'diffpose.training.loop.observed_by': ( 'api/training/loop.html#observed_by',
+                                                                                'diffpose/training/loop.py'),
                                         'diffpose.training.loop.report_training': ( 'api/training/loop.html#report_training',
                                                                                     'diffpose/training/loop.py'),
                                         'diffpose.training.loop.train': ('api/training/loop.html#train', 'diffpose/training/loop.py')},

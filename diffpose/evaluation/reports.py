@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['gallery', 'report_evaluation']
 
-# %% ../../nbs/api/evaluation/reports.ipynb #f3f9bc99
+# %% ../../nbs/api/evaluation/reports.ipynb #7794f726
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..candidates import for_joints
 from ..data.dataset import Dataset, spread_rows
 from ..data.synthetic.heatmaps import map_deviation
-from . import Evaluation, observed_by
+from . import Evaluation
 from ..model.model import DiffPose
 from ..plots.reports import plot_count_curve, plot_gallery, plot_reliability, save_figures
 from ..skeleton import JOINTS
 from ..support.devices import is_leader
 from ..support.progress import say
+from ..training.loop import observed_by
 
 # %% ../../nbs/api/evaluation/reports.ipynb #3a033f17
 _LOOKED_AT = 15  # frames for each that is shown
