@@ -76,7 +76,7 @@ def _grey_outside(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     painted[y0:y1, x0:x1] = image[y0:y1, x0:x1]
     return painted
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #736acb8c
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #e04a01c3
 SEARCHES = ("auto", "thorough", "single")
 MAX_PEOPLE = 100
 _MAX_THREADS = 4
@@ -151,9 +151,9 @@ class BlazePose(Detector, Finder):
         seen = self.look(image, previous.next_crop if isinstance(previous, Sighting) else previous.crop)
         return seen if seen.presence >= _PRESENT and seen.clarity >= _FOLLOWED else None
 
-    def look(self, image: np.ndarray, crop: Crop) -> Sighting:
-        """One pass of the landmark network over `crop`."""
-        return look(self._landmarks, image, crop)
+    def look(self, image: np.ndarray, crop: Crop, mirror: bool = False) -> Sighting:
+        """One pass of the landmark network over `crop`, or over its mirror image."""
+        return look(self._landmarks, image, crop, mirror)
 
     def _refine(
         self, image: np.ndarray, seen: Sighting, merit: Callable[[Sighting], float], fully: bool = False

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_mask', 'Sighting', 'look']
 
-# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #50c52fe1
+# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #ac81e862
 import math
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from ...candidates import CELLS
 from ..base import HEAT_FLOOR, Crop, Detection
 from .finder import aligned_crop
 from .network import Network, cut
-from ...skeleton import COCO, JOINTS, LAYOUTS, indices
+from ...skeleton import COCO, JOINTS, LAYOUTS, indices, mirrored
 
 # %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #a0189114
 _MASK_OUTPUT = 2
@@ -94,22 +94,35 @@ class Sighting(Detection):
             and abs(math.remainder(new.angle - old.angle, math.tau)) < _SETTLED_TURN
         )
 
-# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #d89b773a
+# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #2d70e7da
 _SIDE = 256
 _COCO_CHANNELS = indices(COCO, LAYOUTS["mediapipe33"])
+_MIRRORED_CHANNELS = [_COCO_CHANNELS[twin] for twin in mirrored(COCO)]
 _ALIGNMENT_CHANNELS = [33, 34]
 
 
-def look(network: Network, image: np.ndarray, crop: Crop) -> Sighting:
-    """One pass of the landmark `network` over `crop`."""
-    picture = np.asarray(cut(image, crop, _SIDE, extend=True), np.float32) / 255
-    landmarks, presence, _, logits, metres = network(picture)
-    landmarks = landmarks.reshape(-1, 5)  # x, y, z, and the logits of being visible and of being in the frame
-    visibility = expit(landmarks[_COCO_CHANNELS, 3])
+def _picture(image: np.ndarray, crop: Crop, mirror: bool) -> np.ndarray:
+    if mirror:  # reversing takes column u to 255 - u, so the cut starts one column later
+        x, y = crop.to_image(np.array([_SIDE / 2 + 1, _SIDE / 2]), _SIDE).tolist()
+        return _picture(image, crop._replace(x=x, y=y), mirror=False)[:, ::-1].copy()
+    return np.asarray(cut(image, crop, _SIDE, extend=True), np.float32) / 255
 
-    channels = _COCO_CHANNELS + _ALIGNMENT_CHANNELS
+
+def look(network: Network, image: np.ndarray, crop: Crop, mirror: bool = False) -> Sighting:
+    """One pass of the landmark `network` over `crop`. With `mirror` it sees a mirror image, and that is undone."""
+    landmarks, presence, _, logits, metres = network(_picture(image, crop, mirror))
+    landmarks = landmarks.reshape(-1, 5)  # x, y, z, and the logits of being visible and of being in the frame
+    joints = _MIRRORED_CHANNELS if mirror else _COCO_CHANNELS
+    visibility = expit(landmarks[joints, 3])
+    metres = metres.reshape(-1, 3)[joints]
+
+    channels = joints + _ALIGNMENT_CHANNELS
     heatmaps = torch.from_numpy(logits.transpose(2, 0, 1)[channels]).contiguous().sigmoid().numpy()
     cells = _snap_to_heatmaps(landmarks[channels, :2] * CELLS / _SIDE, heatmaps)
+    if mirror:
+        cells[:, 0] = CELLS - cells[:, 0]
+        heatmaps = np.pad(heatmaps[..., :0:-1], [(0, 0), (0, 0), (1, 0)])
+        metres[:, 0] *= -1
     keypoints, alignment = np.split(crop.to_image(cells, CELLS), [len(COCO)])
     heatmaps = heatmaps[: len(COCO)]
     heatmaps = heatmaps * (heatmaps >= HEAT_FLOOR)
@@ -118,7 +131,7 @@ def look(network: Network, image: np.ndarray, crop: Crop) -> Sighting:
         crop=crop,
         keypoints=torch.from_numpy(keypoints).float(),
         scores=torch.from_numpy(visibility),
-        guess=torch.from_numpy(_to_pose(metres.reshape(-1, 3)[_COCO_CHANNELS])),
+        guess=torch.from_numpy(_to_pose(metres)),
         next_crop=aligned_crop(*alignment),
         presence=float(presence[0]),
         clarity=float(presence[0] * heatmaps.max((1, 2)).mean()),
