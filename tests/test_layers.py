@@ -9,7 +9,7 @@ from commands import ROOT
 
 LAYERS = [
     "support",
-    "skeleton geometry camera candidates observation config metrics results world",
+    "skeleton geometry angles camera candidates observation config metrics results world",
     "model detectors plots",
     "data io",
     "training",

@@ -28,7 +28,7 @@ def keypoints(layout="coco17"):
 def test_every_layout_finds_the_pose(layout):
     person = diffpose.lift(keypoints(layout), layout=layout)
     assert (person.pose - TRUTH).norm(dim=-1).mean() < 80
-    assert person.hypotheses.shape == (200, 17, 3) and person.spread.shape == (17,) and person.angles.shape == (8, 3)
+    assert person.hypotheses.shape == (200, 17, 3) and person.spread.shape == (17,) and person.angles.shape == (14, 3)
     assert torch.equal(diffpose.lift(keypoints(layout)).hypotheses, person.hypotheses)
     assert person.modes(5).probabilities.sum().item() == pytest.approx(1)
 

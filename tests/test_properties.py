@@ -9,10 +9,10 @@ from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
+from diffpose.angles import joint_angles
 from diffpose.geometry import from_bones, geometric_median, rotate, standing_pose, to_bones, turn
 from diffpose.metrics import calibration_error, score, truth_ranks
 from diffpose.model.variables import JointVariables
-from diffpose.prediction.angles import joint_angles
 from diffpose.speed.straightforward import straightforward_scores
 from diffpose.support.errors import InputError
 
@@ -48,7 +48,8 @@ def test_alignment_and_angles_ignore_a_similarity(seed, rotation, scale):
     hypotheses, truth = poses(seed, 2, 5), poses(seed + 1, 2)
     moved = scale * rotate(hypotheses, rotation)
     np.testing.assert_allclose(score(moved, truth)["pa_mpjpe"], score(hypotheses, truth)["pa_mpjpe"], atol=0.01)
-    assert_close(joint_angles(moved), joint_angles(hypotheses), atol=0.01, rtol=0)
+    up = torch.tensor([0.0, -1, 0])
+    assert_close(joint_angles(moved, rotate(up, rotation)), joint_angles(hypotheses, up), atol=0.01, rtol=0)
 
 
 @given(seeds, st.sampled_from([1, 100, 10_000]), st.sampled_from([(1, 1, 1), (1, 1, -1), (1, 1, 0), (0, 1, 0)]))

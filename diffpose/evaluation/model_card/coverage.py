@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['mpjpe', 'person_from', 'coverage', 'lifting_by_kind']
 
-# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #5c70a4fa
+# %% ../../../nbs/api/evaluation/model_card/coverage.ipynb #7cfe7a0b
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from ...angles import joint_angles
 from ...data.dataset import spread_rows
 from ...data.synthetic.bodies import labelled_bodies
 from ...data.synthetic.keypoints import simulate_keypoints
@@ -20,7 +21,6 @@ from ...data.synthetic.scenes import Stage, stage_scene
 from ...data.synthetic.wide import WIDE_STAGE
 from ...metrics import calibration_error, truth_ranks
 from ...model.model import DiffPose
-from ...prediction.angles import joint_angles
 from ...prediction.lifting import lift
 from ...prediction.person import Person
 from ...skeleton import COCO, UNION, indices
