@@ -14,8 +14,9 @@ from skimage.data import astronaut
 from video_fixtures import blank_packet, film
 
 from diffpose.io.folders import files_in, kind_of
+from diffpose.io.frames import apply_display_matrix
 from diffpose.io.images import read_image
-from diffpose.io.videos import apply_display_matrix, read_video
+from diffpose.io.videos import read_video
 from diffpose.support.errors import InputError
 
 PHOTO = astronaut()[::2, :400:2].copy()
@@ -163,7 +164,7 @@ def test_a_bad_packet_costs_only_its_own_frames(tmp_path, capsys, packet, b_fram
     missing = set(range(16)) - {frame.number for frame in frames}
     assert lost in missing and {number // 4 for number in missing} == {lost // 4}
     assert np.allclose([frame.time for frame in frames], [frame.number / 10 for frame in frames])
-    assert all(difference(image, PANNING[number]) < 8 for number, _, image in frames if number // 4 != lost // 4)
+    assert all(difference(each.image, PANNING[each.number]) < 8 for each in frames if each.number // 4 != lost // 4)
     assert f"{len(missing)} of its 16 frames are lost" in capsys.readouterr().err
 
 

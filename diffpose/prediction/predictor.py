@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #1e7d49b9
+# %% ../../nbs/api/prediction/predictor.ipynb #b734f964
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,13 +22,14 @@ from ..detectors.boxes import check_boxes, check_inside
 from ..detectors.catalogue import DEFAULT_DETECTOR, DEFAULT_FINDER, WithFinder, default_detector, load_detector
 from ..model.model import DiffPose, check_request
 from ..observation import Observation
+from .cuts import CutDetector
 from .drawing import check_height, draw_people, shipped_model
 from .person import Frame, Person
 from .smoothing import SMOOTHING_SECONDS, smooth_poses
 from .tracking import Tracker
 from ..skeleton import UNION
 from ..support.errors import InputError
-from ..support.threads import limit_threads, thread_count, torch_threads
+from ..support.threads import thread_count, torch_threads, worker
 
 # %% ../../nbs/api/prediction/predictor.ipynb #3a572363
 def _observe(detections: list[Detection], detector: Detector, joints: tuple[str, ...]) -> Observation:
@@ -64,20 +65,16 @@ def _with_candidates(observation: Observation, stretch: Tensor, peak: bool, seed
     facing = (xy - CELLS / 2) @ in_crop[:, None] + CELLS / 2
     return replace(observation, heatmaps=None, candidates=Candidates(facing, value))
 
-# %% ../../nbs/api/prediction/predictor.ipynb #4c33832b
+# %% ../../nbs/api/prediction/predictor.ipynb #4965e2e8
 _FEW_HYPOTHESES = 1000
-
-
-def _worker(torch_count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, initializer=limit_threads, initargs=(torch_count,))
 
 
 def _with_threads(frames: Iterator[Frame], count: int) -> Iterator[Frame]:
     """`frames`, made on demand by a worker with `count` torch threads. The caller's own count never changes."""
-    with _worker(count) as worker:
-        yield from iter(lambda: worker.submit(next, frames, None).result(), None)
+    with worker(count) as thread:
+        yield from iter(lambda: thread.submit(next, frames, None).result(), None)
 
-# %% ../../nbs/api/prediction/predictor.ipynb #0661edb7
+# %% ../../nbs/api/prediction/predictor.ipynb #9a720dd9
 _SHORTEST_LENS = 0.1  # of the picture's longer side, which then spans 157°
 
 
@@ -127,6 +124,10 @@ class Predictor:
         """How many threads torch should use beside the detector."""
         return 1 if self.matching_detector().has_thread_pool and self.n <= _FEW_HYPOTHESES else thread_count()
 
+    def tracker(self) -> Tracker:
+        """A tracker for one video."""
+        return Tracker(self.matching_detector(), self._boxes)
+
     def camera(self, image: np.ndarray, lens: float | None = None) -> Camera:
         """The camera that took `image`: the given one, or else a guess."""
         height, width = image.shape[:2]
@@ -172,15 +173,22 @@ class Predictor:
         yield from _with_threads(smooth_poses(self._frames(images, name, threads), self.smoothing), threads)
 
     def _frames(self, images: Iterable[tuple[float, np.ndarray]], name: str, threads: int) -> Iterator[Frame]:
-        tracker = Tracker(self.matching_detector(), self._boxes)
+        tracker = self.tracker()
+        cuts = CutDetector()
+
+        def step(image: np.ndarray, time: float) -> dict[int, Detection]:
+            if cuts.starts_shot(image):
+                tracker.start_shot()
+            return tracker.step(image, time)
+
         tracked = (
-            (Frame([], name, image, number, time), self.camera(image), tracker.step(image, time))
+            (Frame([], name, image, number, time), self.camera(image), step(image, time))
             for number, (time, image) in enumerate(images)
         )
-        with _worker(threads) as worker:
+        with worker(threads) as thread:
             current = next(tracked, None)
             while current is not None:
-                following = worker.submit(next, tracked, None)
+                following = thread.submit(next, tracked, None)
                 frame, camera, detections = current
                 frame = frame._replace(people=self.people(detections, camera)).labelled()
                 wait([following])  # the caller's code may use the source of `images` too

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEMORY_SECONDS', 'REFUTED_SECONDS', 'SEARCH_SECONDS', 'RETRY_SECONDS', 'Tracker']
 
-# %% ../../nbs/api/prediction/tracking.ipynb #1b2841f7
+# %% ../../nbs/api/prediction/tracking.ipynb #fd1db7a1
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from ..detectors.base import Detection, Detector
 from ..detectors.boxes import check_inside
 from ..detectors.matching import coincide, same_body
 from ..detectors.screening import MIN_CONFIDENCE, SURE_CONFIDENCE
-from .cuts import CutDetector
 from ..skeleton import indices
 
 # %% ../../nbs/api/prediction/tracking.ipynb #60453db1
@@ -156,7 +155,7 @@ class _SecondOpinion:
                 self._refuted.append((seen, time))
         return people
 
-# %% ../../nbs/api/prediction/tracking.ipynb #4b90ca91
+# %% ../../nbs/api/prediction/tracking.ipynb #6811370d
 SEARCH_SECONDS = 1.0  # between searches, with everyone in view
 RETRY_SECONDS = 0.2  # and with someone missing
 
@@ -170,15 +169,12 @@ class Tracker:
         self.boxes = boxes
         self._memories: dict[int, _Memory] = {}
         self._identities = count()
-        self._cuts = CutDetector()
         self._second_opinion = _SecondOpinion(detector)
         self._previous_time: float | None = None
         self._search_time = -np.inf
 
     def step(self, image: np.ndarray, time: float) -> dict[int, Detection]:
         """Everyone in the next frame, by identity."""
-        if self._cuts.starts_shot(image):
-            self._start_shot()
         if self.boxes is not None and self._previous_time is None:
             check_inside(self.boxes, image)
             for detection in self.detector.detect(image, self.boxes):
@@ -205,7 +201,8 @@ class Tracker:
     def _add(self, seen: _Seen, time: float) -> None:
         self._memories[next(self._identities)] = _Memory(seen.detection, seen.centre, seen.colours, time)
 
-    def _start_shot(self) -> None:
+    def start_shot(self) -> None:
+        """Note a cut before the next frame."""
         chosen = [] if self.boxes is None else self._memories.values()
         self._memories = {next(self._identities): replace(memory, in_this_shot=False) for memory in chosen}
         self._second_opinion = _SecondOpinion(self.detector)

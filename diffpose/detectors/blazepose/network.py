@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cut', 'Network']
 
-# %% ../../../nbs/api/detectors/blazepose/network.ipynb #b16d50cb
+# %% ../../../nbs/api/detectors/blazepose/network.ipynb #4f17ff98
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..base import Crop
+from ...support.threads import allowed_threads
 
 # %% ../../../nbs/api/detectors/blazepose/network.ipynb #7751c5ec
 def _extend(picture: Image.Image, x0: int, y0: int, x1: int, y1: int) -> Image.Image:
@@ -57,34 +58,36 @@ def cut(image: np.ndarray, crop: Crop, side: int, extend: bool = False) -> Image
         matrix[:, 2] -= low
     return small.transform((side, side), Image.Transform.AFFINE, matrix.ravel().tolist(), Image.Resampling.BILINEAR)
 
-# %% ../../../nbs/api/detectors/blazepose/network.ipynb #8019f434
+# %% ../../../nbs/api/detectors/blazepose/network.ipynb #7af11932
 class Network:
     """A LiteRT model with one input, for any number of threads."""
 
     def __init__(self, content: bytes, threads: int) -> None:
         self._content = content
-        self._threads = threads  # of each interpreter
-        self._idle: SimpleQueue = SimpleQueue()
-        interpreter = self._new_interpreter()
+        self._threads = threads  # the most that an interpreter has
+        self._idle: dict[int, SimpleQueue] = {}  # by their threads
+        interpreter = self._new_interpreter(threads)
         self._input = interpreter.get_input_details()[0]["index"]
         self._outputs = [output["index"] for output in interpreter.get_output_details()]
-        self._idle.put(interpreter)
+        self._idle.setdefault(threads, SimpleQueue()).put(interpreter)
 
-    def _new_interpreter(self) -> Any:
+    def _new_interpreter(self, threads: int) -> Any:
         from ai_edge_litert.interpreter import Interpreter
 
-        interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
+        interpreter = Interpreter(model_content=self._content, num_threads=threads)
         interpreter.allocate_tensors()
         return interpreter
 
     def __call__(self, picture: np.ndarray) -> list[np.ndarray]:
         """The outputs for a float32 `picture` `(side, side, 3)`, without their batch axis."""
+        threads = allowed_threads(self._threads)
+        idle = self._idle.setdefault(threads, SimpleQueue())
         try:
-            interpreter = self._idle.get_nowait()
+            interpreter = idle.get_nowait()
         except Empty:
-            interpreter = self._new_interpreter()
+            interpreter = self._new_interpreter(threads)
         interpreter.set_tensor(self._input, picture[None])
         interpreter.invoke()
         outputs = [interpreter.get_tensor(output)[0] for output in self._outputs]
-        self._idle.put(interpreter)
+        idle.put(interpreter)
         return outputs
