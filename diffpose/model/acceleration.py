@@ -73,7 +73,7 @@ def resolve_precision(precision: str, device: torch.device, head: Head) -> str:
         return "float32"
     return "bfloat16" if cpu_has("amx_tile") else "int8"
 
-# %% ../../nbs/api/model/acceleration.ipynb #a9feda57
+# %% ../../nbs/api/model/acceleration.ipynb #c0638b3c
 _NARROW = 128  # layers with fewer inputs take the noisy pose, which needs all its digits
 _WIDE = 512  # below it, quantising the input costs more than int8 saves
 
@@ -97,7 +97,14 @@ def _swap_kernels(network: nn.Module, precision: str) -> None:
             if isinstance(child, Dense):
                 setattr(parent, name, _kernel(child, precision))
 
-# %% ../../nbs/api/model/acceleration.ipynb #4c987cb9
+
+def _swap_end_layers(denoiser: Any) -> None:
+    """In a narrow denoiser, the layers that read and write the pose are a third of the time. They stay in float32."""
+    if denoiser.output.weight.is_cpu and works(OneDnnDense):
+        denoiser.entry.from_state = OneDnnDense(denoiser.entry.from_state)
+        denoiser.output = OneDnnDense(dense_with(denoiser.output.weight, denoiser.output.bias))
+
+# %% ../../nbs/api/model/acceleration.ipynb #fcbe5465
 @torch.no_grad()
 def accelerate(embedding: nn.Module, head: Head, precision: str) -> tuple[nn.Module, Head]:
     """Faster copies, in a resolved `precision`."""
@@ -108,6 +115,8 @@ def accelerate(embedding: nn.Module, head: Head, precision: str) -> tuple[nn.Mod
         copies.embedding.output = nn.Identity()
     if _has_papers_denoiser(head):
         copies.head.denoiser.entry = FoldedEntry(copies.head.denoiser.entry)
+    elif isinstance(head, DiffusionHead):
+        _swap_end_layers(copies.head.denoiser)
     if precision == "int8":
         copies.head.precise_denoiser = deepcopy(copies.head.denoiser)
         _swap_kernels(copies.head.precise_denoiser, "float32")

@@ -53,10 +53,18 @@ HEADS: dict[str, Callable[[Any, int], Head]] = {
     "normalizing-flow": NormalizingFlow,
 }
 
-# %% ../../nbs/api/model/model.ipynb #5259ede1
+# %% ../../nbs/api/model/model.ipynb #64955d0f
 MAX_HYPOTHESES = 1_000_000
-_CPU_PIECE = 1024
 _GPU_PIECE = 16_384
+_CPU_PIECE = 1024
+_NARROW_CPU_PIECE = 4096  # a narrow head's values take no more of the cache, and its calls cost more than its products
+_NARROW_HEAD = 256
+
+
+def _piece_size(device: torch.device, head_width: int) -> int:
+    if device.type == "cuda":
+        return _GPU_PIECE
+    return _NARROW_CPU_PIECE if head_width <= _NARROW_HEAD else _CPU_PIECE
 
 
 def _pieces(images: int, n: int, most: int) -> Iterator[tuple[slice, slice]]:
@@ -97,7 +105,7 @@ def _build_sampler(embedding: nn.Module, head: Head, precision: str, steps: int)
 
     return Graphed(sampler) if head.replayable else sampler
 
-# %% ../../nbs/api/model/model.ipynb #feaac81a
+# %% ../../nbs/api/model/model.ipynb #881a12cf
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 
@@ -141,7 +149,7 @@ class DiffPose(nn.Module):
         poses = torch.empty(len(observation), n, 17, 3, dtype=torch.float32, device=observation.tensors()[0].device)
         generator = torch.Generator(self.device).manual_seed(int(seed))
         vectors, size = self.head.noise_shape(steps)
-        most = _GPU_PIECE if self.device.type == "cuda" else _CPU_PIECE
+        most = _piece_size(self.device, self.config.head.width)
         with torch.inference_mode():
             sampler = self._sampler(precision, steps)
             for images, hypotheses in _pieces(len(poses), n, most):

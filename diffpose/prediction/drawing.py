@@ -42,7 +42,14 @@ def check_height(height: float | None) -> None:
 def _at_height(poses: Tensor, metres: float) -> Tensor:
     return poses * (1000 * metres / stature(poses))[..., None, None]
 
-# %% ../../nbs/api/prediction/drawing.ipynb #63914a4b
+# %% ../../nbs/api/prediction/drawing.ipynb #d4213be2
+_ENERGY_STEPS = 2
+
+
+def _steps_for(model: DiffPose) -> int:
+    return min(model.head.steps, _ENERGY_STEPS) if model.head.kind == "energy" else model.head.steps
+
+# %% ../../nbs/api/prediction/drawing.ipynb #e8cf29ad
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, copy=True)
 
@@ -58,7 +65,7 @@ def draw_people(
     height: float | None = None,  # everyone's, in metres
 ) -> list[Person]:
     """A `Person` for each of a batch."""
-    hypotheses = model.sample(observation, n, seed)
+    hypotheses = model.sample(observation, n, seed, steps=_steps_for(model))
     if camera is not None:
         hypotheses = hypotheses @ turns_to_camera(keypoints, scores, camera, n, int(seed) + 1)
     if height is not None:

@@ -17,7 +17,7 @@ from ..geometry import from_bones, to_bones
 from ..skeleton import JOINTS, indices
 from ..support.errors import InputError
 
-# %% ../../nbs/api/prediction/modes.ipynb #23437dc6
+# %% ../../nbs/api/prediction/modes.ipynb #5634764b
 _PARTS = [
     (("right_shoulder", "left_shoulder"), ("right_hip", "left_hip")),
     (("pelvis", "thorax"), ("pelvis", "head")),
@@ -28,20 +28,38 @@ _PARTS = [
     ),
 ]
 _STARTS, _ENDS = np.array([indices(vector, JOINTS) for part in _PARTS for vector in part]).T
+_EACH_JOINT = np.eye(len(JOINTS), dtype=np.float32)
+_TO_PARTS = _EACH_JOINT[_ENDS] - _EACH_JOINT[_STARTS]
 _AXES = 2
 _LEAST_STD_MM = 40  # a narrower cloud is not magnified, so that millimetres make no alternatives
 
 
-def _views(hypotheses: np.ndarray) -> np.ndarray:
-    """`(n, 17, 3)` along each part's principal axes, `(12, n)`, in standard deviations."""
-    joints = np.ascontiguousarray(hypotheses.transpose(1, 2, 0))
-    parts = (joints[_ENDS] - joints[_STARTS]).reshape(len(_PARTS), -1, len(hypotheses))
-    parts -= parts.mean(-1, keepdims=True)
-    variances, axes = np.linalg.eigh(parts @ parts.swapaxes(1, 2) / len(hypotheses))
-    scaled_axes = axes[..., -_AXES:] / np.sqrt(variances[:, None, -_AXES:].clip(_LEAST_STD_MM**2))
-    return (scaled_axes.swapaxes(1, 2) @ parts).reshape(-1, len(hypotheses))
+def _as_cloud(hypotheses: Tensor) -> np.ndarray:
+    """`(n, 17, 3)` to `(17, 3, n)`. With the long axis last, each sum over hypotheses is quick."""
+    return np.ascontiguousarray(hypotheses.numpy().transpose(1, 2, 0))
 
-# %% ../../nbs/api/prediction/modes.ipynb #966734d7
+
+def _combine_joints(matrix: np.ndarray, cloud: np.ndarray) -> np.ndarray:
+    """The vectors `(k, 3, n)` that the rows of `matrix` `(k, 17)` make of the joints."""
+    return (matrix @ cloud.reshape(len(JOINTS), -1)).reshape(len(matrix), *cloud.shape[1:])
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. As a product, it takes a third of the time of `mean`."""
+    count = values.shape[-1]
+    return values @ np.full(count, 1 / count, values.dtype)
+
+
+def _views(cloud: np.ndarray) -> np.ndarray:
+    """The cloud along each part's principal axes, `(12, n)`, in standard deviations."""
+    count = cloud.shape[-1]
+    parts = _combine_joints(_TO_PARTS, cloud).reshape(len(_PARTS), -1, count)
+    parts -= _mean(parts)[..., None]
+    variances, axes = np.linalg.eigh(parts @ parts.swapaxes(1, 2) / count)
+    scaled_axes = axes[..., -_AXES:] / np.sqrt(np.maximum(variances[:, None, -_AXES:], _LEAST_STD_MM**2))
+    return (scaled_axes.swapaxes(1, 2) @ parts).reshape(-1, count)
+
+# %% ../../nbs/api/prediction/modes.ipynb #a92a0d73
 _BIN_WIDTH = 0.2  # standard deviations; a window is three bins
 _BINS = 50
 _LEAST_EVIDENCE = 2.7
@@ -50,7 +68,7 @@ _LEAST_PEAK = 0.02  # of the hypotheses
 
 class _Valley(NamedTuple):
     evidence: float
-    larger: np.ndarray  # the hypotheses on each side of it
+    larger: np.ndarray  # the cloud on each side of it
     smaller: np.ndarray
 
 
@@ -62,50 +80,62 @@ def _window_counts(bins: np.ndarray) -> np.ndarray:
     return counts[:, :-2] + counts[:, 1:-1] + counts[:, 2:]
 
 
-def _clearest_valley(hypotheses: np.ndarray, repeats: float = 1) -> _Valley | None:
-    bins = (_views(hypotheses) / _BIN_WIDTH + _BINS / 2).astype(int).clip(0, _BINS - 1)
+def _size(cloud: np.ndarray) -> int:
+    return cloud.shape[-1]
+
+
+def _clearest_valley(cloud: np.ndarray, repeats: float = 1) -> _Valley | None:
+    bins = (_views(cloud) / _BIN_WIDTH + _BINS / 2).clip(0, _BINS - 1).astype(int)
     counts = _window_counts(bins)
     left = np.maximum.accumulate(counts, 1)
     right = np.maximum.accumulate(counts[:, ::-1], 1)[:, ::-1]
     peaks = np.minimum(left, right)
-    is_deep = (counts < peaks / 2) & (peaks >= _LEAST_PEAK * len(hypotheses))
-    evidence = np.where(is_deep, (peaks - counts) / np.sqrt(repeats * (peaks + counts).clip(1)), 0)
+    is_deep = (counts < peaks / 2) & (peaks >= _LEAST_PEAK * _size(cloud))
+    evidence = np.where(is_deep, (peaks - counts) / np.sqrt(repeats * np.maximum(peaks + counts, 1)), 0)
     line, place = np.unravel_index(evidence.argmax(), evidence.shape)
     if evidence[line, place] < _LEAST_EVIDENCE:
         return None
     is_left = bins[line] <= place
-    smaller, larger = sorted([hypotheses[is_left], hypotheses[~is_left]], key=len)
+    smaller, larger = sorted([cloud[..., is_left], cloud[..., ~is_left]], key=_size)
     return _Valley(evidence[line, place], larger, smaller)
 
-# %% ../../nbs/api/prediction/modes.ipynb #0a8ae5e8
+# %% ../../nbs/api/prediction/modes.ipynb #2bfb0722
 _TRUNK = ("left_hip", "right_hip", "spine", "thorax", "nose", "head", "left_shoulder", "right_shoulder")
 _TRUNK_BONES = [joint - 1 for joint in indices(_TRUNK, JOINTS)]
+_TO_BONES = to_bones(torch.eye(len(JOINTS))).numpy()  # both maps are linear
+_FROM_BONES = from_bones(torch.eye(len(JOINTS) - 1)).numpy()
 _BANDWIDTH = 0.6
 _LEAST_BANDWIDTH_MM = 1
 _MEAN_SHIFT_STEPS = 8
 
 
 def _mean_shift_weights(points: np.ndarray) -> np.ndarray:
-    """The weights `(n,)` of `points` `(n, d)` at the densest place near their mean."""
-    points = points - points.mean(0)
-    squares = np.square(points).sum(1)
-    points_per_bandwidth2 = points / (_BANDWIDTH**2 * squares.mean() + _LEAST_BANDWIDTH_MM**2)
-    at_mean = -0.5 * (points * points_per_bandwidth2).sum(1)
+    """The weights `(n,)` of `points` `(d, n)` at the densest place near their mean."""
+    points = points - _mean(points)[:, None]
+    squares = np.square(points).sum(0)
+    bandwidth2 = _BANDWIDTH**2 * _mean(squares) + _LEAST_BANDWIDTH_MM**2
+    points_per_bandwidth2 = points / bandwidth2
+    at_mean = squares / (-2 * bandwidth2)
     exponents = at_mean
     for _ in range(_MEAN_SHIFT_STEPS):
         weights = np.exp(exponents - exponents.max())
         weights /= weights.sum()
-        exponents = at_mean + points_per_bandwidth2 @ (weights @ points)  # up to a constant
+        exponents = at_mean + (points @ weights) @ points_per_bandwidth2  # up to a constant
     return weights
 
 
-def _body(cluster: np.ndarray) -> Tensor:
-    bones = to_bones(torch.from_numpy(cluster)).numpy()
-    weights = _mean_shift_weights(bones[:, _TRUNK_BONES].reshape(len(bones), -1))
-    directions = np.tensordot(weights, bones, 1)
-    lengths = np.sqrt(np.einsum("nbc,nbc->nb", bones, bones)).mean(0)
-    scales = lengths / np.linalg.norm(directions, axis=-1).clip(1e-6)
-    return from_bones(torch.from_numpy(directions * scales[:, None]))
+def _body(cloud: np.ndarray) -> Tensor:
+    bones = _combine_joints(_TO_BONES, cloud)
+    directions = bones @ _mean_shift_weights(bones[_TRUNK_BONES].reshape(-1, _size(cloud)))
+    lengths = _mean(np.sqrt(np.square(bones).sum(1)))
+    scales = lengths / np.maximum(np.linalg.norm(directions, axis=-1), 1e-6)
+    return torch.from_numpy(_FROM_BONES @ (directions * scales[:, None]))
+
+
+def _likeliest_body(cloud: np.ndarray, repeats: float = 1) -> Tensor:
+    while valley := _clearest_valley(cloud, repeats):
+        cloud = valley.larger
+    return _body(cloud)
 
 
 def likeliest_body(
@@ -113,12 +143,9 @@ def likeliest_body(
     repeats: float = 1,  # how many of them come from the same noise, and so count as one in the evidence
 ) -> Tensor:
     """One whole body `(17, 3)`, from the larger side of every valley."""
-    cluster = hypotheses.numpy()
-    while valley := _clearest_valley(cluster, repeats):
-        cluster = valley.larger
-    return _body(cluster)
+    return _likeliest_body(_as_cloud(hypotheses), repeats)
 
-# %% ../../nbs/api/prediction/modes.ipynb #bf9654a0
+# %% ../../nbs/api/prediction/modes.ipynb #d344f851
 class Modes(NamedTuple):
     """The likeliest first."""
 
@@ -126,21 +153,21 @@ class Modes(NamedTuple):
     probabilities: Tensor  # (k,), which sum to 1
 
 
-def _clusters(hypotheses: np.ndarray, count: int) -> list[np.ndarray]:
-    clusters = [hypotheses]
+def _clusters(cloud: np.ndarray, count: int) -> list[np.ndarray]:
+    clusters = [cloud]
     while len(clusters) < count:
         valleys = {place: valley for place, cluster in enumerate(clusters) if (valley := _clearest_valley(cluster))}
         if not valleys:
             break
         place, clearest = max(valleys.items(), key=lambda item: item[1].evidence)
         clusters[place : place + 1] = [clearest.larger, clearest.smaller]
-    return sorted(clusters, key=len, reverse=True)
+    return sorted(clusters, key=_size, reverse=True)
 
 
 def find_modes(hypotheses: Tensor, count: int) -> Modes:
     """Up to `count` modes of `hypotheses` `(n, 17, 3)`."""
     if not isinstance(count, Integral) or count < 1:
         raise InputError(f"The number of modes must be a whole number from 1 up, not {count!r}.")
-    clusters = _clusters(hypotheses.numpy(), count)
-    poses = torch.stack([likeliest_body(torch.from_numpy(cluster)) for cluster in clusters])
-    return Modes(poses, poses.new_tensor([len(cluster) / len(hypotheses) for cluster in clusters]))
+    clusters = _clusters(_as_cloud(hypotheses), count)
+    poses = torch.stack([_likeliest_body(cluster) for cluster in clusters])
+    return Modes(poses, poses.new_tensor([_size(cluster) / len(hypotheses) for cluster in clusters]))
