@@ -5,12 +5,23 @@
 # %% auto #0
 __all__ = ['MOTION_WRITERS']
 
-# %% ../../../nbs/api/io/motion/formats.ipynb #cebf7a26
+# %% ../../../nbs/api/io/motion/formats.ipynb #7b3d7210
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-from .markers import write_trc
 from ...results import TrackLike
 
-# %% ../../../nbs/api/io/motion/formats.ipynb #22633fd8
-MOTION_WRITERS: dict[str, Callable[[TrackLike, Path, bool], None]] = {"trc": write_trc}
+# %% ../../../nbs/api/io/motion/formats.ipynb #ef9de83c
+_MODULES = {"bvh": "bvh", "glb": "gltf", "trc": "markers", "c3d": "markers", "mot": "mot"}
+
+
+def _write(suffix: str, track: TrackLike, path: Path, overwrite: bool = True) -> None:
+    module = import_module(f"diffpose.io.motion.{_MODULES[suffix]}")
+    getattr(module, f"write_{suffix}")(track, path, overwrite)
+
+
+MOTION_WRITERS: dict[str, Callable[[TrackLike, Path, bool], None]] = {
+    suffix: partial(_write, suffix) for suffix in _MODULES
+}
