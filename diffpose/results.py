@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-# %% ../nbs/api/results.ipynb #1c285353
+# %% ../nbs/api/results.ipynb #b673c8d7
 class PersonLike(Protocol):
     """One person in one picture. Lengths are in millimetres and camera axes, with the pelvis at the origin."""
 
@@ -35,6 +35,10 @@ class PersonLike(Protocol):
     @property
     def projected(self) -> Tensor:
         """`(17, 2)`, the pixels at which `pose` appears; NaN if unknown."""
+
+    @property
+    def angle_intervals(self) -> Tensor:
+        """`(14, 3)`, each of `ANGLES` in degrees, and the low and high ends of its 90% interval."""
 
     @property
     def confidence(self) -> float:
@@ -87,7 +91,7 @@ class FrameLike(Protocol):
 
 AddFrame = Callable[[FrameLike], None]
 
-# %% ../nbs/api/results.ipynb #3ee4874f
+# %% ../nbs/api/results.ipynb #664e00cb
 class TrackLike(Protocol):
     """One person through time. Lengths are in millimetres and camera axes."""
 
@@ -106,6 +110,26 @@ class TrackLike(Protocol):
     @property
     def hypotheses(self) -> Tensor:
         """`(n, T, 17, 3)`, each a coherent motion."""
+
+    @property
+    def spread(self) -> Tensor:
+        """`(T, 17)`, the radius around `poses` that holds each joint 9 times in 10."""
+
+    @property
+    def angle_intervals(self) -> Tensor:
+        """`(T, 14, 3)`, each of `ANGLES` in degrees, and the low and high ends of its 90% interval."""
+
+    @property
+    def keypoints(self) -> Tensor:
+        """`(T, 21, 2)`, pixels in the order of `skeleton.UNION`; NaN if unknown."""
+
+    @property
+    def scores(self) -> Tensor:
+        """`(T, 21)`, 0 if unknown."""
+
+    @property
+    def confidence(self) -> float:
+        """From 0 to 1, that this is a person."""
 
     @property
     def positions(self) -> Tensor:
