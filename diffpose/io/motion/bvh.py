@@ -21,9 +21,9 @@ from .timeline import MM_PER_METRE, resample
 from ...results import TrackLike
 from ...support.files import atomic
 
-# %% ../../../nbs/api/io/motion/bvh.ipynb #52769d2a
+# %% ../../../nbs/api/io/motion/bvh.ipynb #f6d715fa
 def _order(name: str) -> str:
-    return "ZYX" if name in ("LeftArm", "RightArm") else "YZX"
+    return "ZXY" if name in ("LeftArm", "RightArm") else "YZX"
 
 
 def _nodes(armature: Armature, name: str, parent: BvhJoint | None) -> Iterator[BvhNode]:
