@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'MAX_PEOPLE', 'BlazePose']
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #745a28bb
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #c5a615f0
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,6 +18,7 @@ import torch
 from ..base import Crop, Detection, Detector, Finder, check_image
 from .files import FINDER, LANDMARKS, read_networks
 from .finder import GREY, beside, propose, tiles
+from .following import follow
 from .landmarks import Sighting, look, without_mask
 from .network import Network
 from ..boxes import box_around, check_boxes, clip_boxes, overlap
@@ -26,7 +27,7 @@ from ..screening import by_prominence, confidence
 from ...skeleton import COCO
 from ...support.errors import InputError, check_choice
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #2daa153f
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #ff76a40e
 _PRESENT = 0.5  # presence: the least for a person
 _HOPELESS = 0.1  # presence: below it, another pass is wasted
 _SURE_PROPOSAL = 0.5  # the finder's score
@@ -34,7 +35,6 @@ _FAINT = 0.25  # clarity: the least for a sure proposal in the whole image
 _PLAIN = 0.45  # clarity: the least otherwise
 _CLEAR = 0.5  # clarity: enough to try no other crop
 _PRECISION = 0.9  # stands for a finder's probability, since this one's score says little
-_FOLLOWED = _FAINT / 2  # clarity: the least for someone who was there a frame ago
 
 
 def _add_person(people: list[Sighting], seen: Sighting) -> None:
@@ -76,7 +76,7 @@ def _grey_outside(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     painted[y0:y1, x0:x1] = image[y0:y1, x0:x1]
     return painted
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #e04a01c3
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #d1ba11a6
 SEARCHES = ("auto", "thorough", "single")
 MAX_PEOPLE = 100
 _MAX_THREADS = 4
@@ -147,9 +147,8 @@ class BlazePose(Detector, Finder):
         return [replace(seen, confidence=person.confidence) for seen, person in zip(detections, found)]
 
     def follow(self, image: np.ndarray, previous: Detection) -> Detection | None:
-        """One pass on the crop that `previous` asked for; `None` if the person has gone."""
-        seen = self.look(image, previous.next_crop if isinstance(previous, Sighting) else previous.crop)
-        return seen if seen.presence >= _PRESENT and seen.clarity >= _FOLLOWED else None
+        """The person of `previous` in the next frame; `None` if they have gone."""
+        return follow(self.look, image, previous)
 
     def look(self, image: np.ndarray, crop: Crop, mirror: bool = False) -> Sighting:
         """One pass of the landmark network over `crop`, or over its mirror image."""
