@@ -77,23 +77,33 @@ def _add_mesh(document: gltf.GLTF2, armature: Armature, rest_root: np.ndarray) -
     document.materials.append(gltf.Material(pbrMetallicRoughness=gltf.PbrMetallicRoughness(metallicFactor=0)))
     document.meshes.append(gltf.Mesh(name="Body", primitives=[primitive]))
 
-# %% ../../../nbs/api/io/motion/gltf.ipynb #791b4202
-def _add_figure(document: gltf.GLTF2, armature: Armature) -> None:
-    sole = armature.rest_position("LeftFoot") + armature.vectors["LeftFoot"]
-    rest_root = -(sole @ Y) * Y
+# %% ../../../nbs/api/io/motion/gltf.ipynb #2aa42f04
+def _add_skeleton(document: gltf.GLTF2, armature: Armature, rest_root: np.ndarray) -> None:
+    places = [rest_root + armature.rest_position(name) for name in BONES]
     for name, bone in BONES.items():
         translation = (armature.offset(name) if bone.parent else rest_root) / MM_PER_METRE
         below = [_NODES.index(child) for child in children(name)]
         document.nodes.append(gltf.Node(name=name, translation=translation.tolist(), children=below))
+    for node, name in enumerate(BONES):
+        if not children(name):
+            tip = armature.vectors[name]
+            places.append(places[node] + tip)
+            document.nodes[node].children.append(len(document.nodes))
+            document.nodes.append(gltf.Node(name=f"{name}End", translation=(tip / MM_PER_METRE).tolist()))
 
-    inverse_binds = np.tile(np.eye(4), (len(BONES), 1, 1))  # glTF stores a matrix by columns
-    inverse_binds[:, 3, :3] = [-(rest_root + armature.rest_position(name)) / MM_PER_METRE for name in BONES]
+    inverse_binds = np.tile(np.eye(4), (len(places), 1, 1))  # glTF stores a matrix by columns
+    inverse_binds[:, 3, :3] = -np.array(places) / MM_PER_METRE
     matrices = _add_array(document, inverse_binds)
-    document.skins.append(gltf.Skin(name="Armature", joints=list(range(len(BONES))), inverseBindMatrices=matrices))
+    document.skins.append(gltf.Skin(name="Armature", joints=list(range(len(places))), inverseBindMatrices=matrices))
 
+
+def _add_figure(document: gltf.GLTF2, armature: Armature) -> None:
+    toe = armature.rest_position("LeftFoot") + armature.vectors["LeftFoot"]
+    rest_root = -(toe @ Y) * Y
+    _add_skeleton(document, armature, rest_root)
     _add_mesh(document, armature, rest_root)
+    document.scenes.append(gltf.Scene(nodes=[_NODES.index("Hips"), len(document.nodes)]))
     document.nodes.append(gltf.Node(name="Body", mesh=0, skin=0))
-    document.scenes.append(gltf.Scene(nodes=[_NODES.index("Hips"), len(BONES)]))
 
 # %% ../../../nbs/api/io/motion/gltf.ipynb #4ef43c26
 def _add_animation(document: gltf.GLTF2, armature: Armature, rate: float, title: str) -> None:

@@ -20,7 +20,7 @@ from ...support.errors import InputError
 from ...support.progress import say
 from ...world import world_poses
 
-# %% ../../../nbs/api/io/motion/timeline.ipynb #cb61b211
+# %% ../../../nbs/api/io/motion/timeline.ipynb #976543de
 MM_PER_METRE = 1000
 
 
@@ -45,12 +45,12 @@ def check_track(track: TrackLike, path: Path) -> None:
         raise InputError(f"{path}: the track has no frames.")
     if not (track.times.isfinite().all() and (track.times.diff() > 0).all()):
         raise InputError(f"{path}: the track's times must rise from each frame to the next.")
-    if not (to_bones(track.poses).norm(dim=-1) > 0).all():
+    if not (track.poses.isfinite().all() and to_bones(track.poses).any(-1).all()):
         raise InputError(f"{path}: the track has joints that are unknown, or bones of no length.")
 
-# %% ../../../nbs/api/io/motion/timeline.ipynb #4cfeee76
+# %% ../../../nbs/api/io/motion/timeline.ipynb #57b5ecbb
 _SNAP_STEPS = 0.1
-_USUAL_STEP_TOLERANCE = 0.25  # as a share of the median step
+_USUAL_STEP_TOLERANCE = 0.3  # as a share of the median step
 _RATE_OF_ONE_FRAME = 30.0
 
 
