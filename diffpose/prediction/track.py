@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Track', 'track_from']
 
-# %% ../../nbs/api/prediction/track.ipynb #9ba18a23
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/api/prediction/track.ipynb #971a96d1
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,8 @@ from ..skeleton import UNION
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from diffpose.plots.motion_view import Page
 
 # %% ../../nbs/api/prediction/track.ipynb #bbf5c1f3
 _FRAMES_PER_PIECE = 256
@@ -45,7 +48,7 @@ def _own_memory(value: Any) -> Any:
     is_view = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
     return value.clone() if is_view else value
 
-# %% ../../nbs/api/prediction/track.ipynb #89438f40
+# %% ../../nbs/api/prediction/track.ipynb #c13c2da5
 @dataclass(frozen=True, eq=False, repr=False)
 class Track:
     """One person through time. Lengths are in millimetres and camera axes."""
@@ -122,6 +125,12 @@ class Track:
         from diffpose.plots.angles import plot_angles
 
         return plot_angles(self)
+
+    def view(self, images: Iterable[tuple[float, np.ndarray]] | None = None) -> "Page":
+        """The motion on its floor, played beside `images` (seconds, RGB uint8); by default those of `source`."""
+        from diffpose.prediction.track_files import view_tracks
+
+        return view_tracks([self], images)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write a table (.csv, .json, .npz), the plot (.png), the view (.html), or a motion file such as .bvh."""

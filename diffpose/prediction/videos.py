@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['video_writer']
 
-# %% ../../nbs/api/prediction/videos.ipynb #cd8fd11f
-from collections.abc import Callable, Iterator
+# %% ../../nbs/api/prediction/videos.ipynb #49cbdf62
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -16,17 +16,21 @@ import numpy as np
 from ..support.errors import InputError
 from ..support.files import atomic
 
-# %% ../../nbs/api/prediction/videos.ipynb #570c642a
+# %% ../../nbs/api/prediction/videos.ipynb #64d44dee
 _TICK = Fraction(1, 90_000)  # seconds
 
 
 @contextmanager
-def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
+def video_writer(
+    path: Path,
+    x264_options: Mapping[str, str] | None = None,  # in place of the usual quality
+) -> Iterator[Callable[[float, np.ndarray], None]]:
     """Yield `add(time, image)`, which appends to an H.264 file. The first image sets the size."""
     import av
 
+    options = {"preset": "ultrafast", **(x264_options or {"crf": "24"})}
     with atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
-        track = container.add_stream("libx264", rate=30, options={"preset": "ultrafast", "crf": "24"})
+        track = container.add_stream("libx264", rate=30, options=options)
         encoder = track.codec_context
         encoder.time_base = _TICK
         last_stamp = -1
