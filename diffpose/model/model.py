@@ -105,7 +105,7 @@ def _build_sampler(embedding: nn.Module, head: Head, precision: str, steps: int)
 
     return Graphed(sampler) if head.replayable else sampler
 
-# %% ../../nbs/api/model/model.ipynb #881a12cf
+# %% ../../nbs/api/model/model.ipynb #630ff4ad
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 
@@ -141,6 +141,7 @@ class DiffPose(nn.Module):
         layout: str | None = None,  # the heatmaps' joints, such as "coco17", if they are not `joints`
         source: str | None = None,  # one of `sources`; by default the observation's, or else the first
         z0: bool = False,  # keep only the first vector of noise: a DDPM adds none between its steps
+        same_noise: bool = False,  # give every image the noise that it would get alone
     ) -> Tensor:
         """`n` hypotheses per image, `(B, n, 17, 3)` in millimetres, on the device that the heatmaps are on."""
         check_request(n, seed)
@@ -150,15 +151,19 @@ class DiffPose(nn.Module):
         generator = torch.Generator(self.device).manual_seed(int(seed))
         vectors, size = self.head.noise_shape(steps)
         most = _piece_size(self.device, self.config.head.width)
+        if same_noise and observation.heatmaps is not None:
+            most = min(most, n)  # one image at a time, since its candidates take noise too
         with torch.inference_mode():
             sampler = self._sampler(precision, steps)
             for images, hypotheses in _pieces(len(poses), n, most):
+                if same_noise and hypotheses.start == 0:
+                    generator.manual_seed(int(seed))
                 piece = poses[images, hypotheses]
                 seen = self.complete(observation[images].to(self.device))
                 drawn = self.with_candidates(replace(seen, to_camera=None), piece.shape[1], generator)
-                shape = (vectors, *piece.shape[:2], size)
+                shape = (vectors, 1 if same_noise else len(piece), piece.shape[1], size)
                 noise = torch.randn(shape, dtype=torch.float32, generator=generator, device=self.device)
-                noise *= self.temperature[cast(Tensor, seen.source), None, None]
+                noise = noise * self.temperature[cast(Tensor, seen.source), None, None]
                 if z0:
                     noise[1:] = 0
                 found = sampler(drawn, noise)

@@ -49,7 +49,7 @@ _ENERGY_STEPS = 2
 def _steps_for(model: DiffPose) -> int:
     return min(model.head.steps, _ENERGY_STEPS) if model.head.kind == "energy" else model.head.steps
 
-# %% ../../nbs/api/prediction/drawing.ipynb #e8cf29ad
+# %% ../../nbs/api/prediction/drawing.ipynb #93546aca
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, copy=True)
 
@@ -63,9 +63,10 @@ def draw_people(
     seed: int,
     camera: Camera | None = None,  # without one, everyone is taken to stand on the optical axis
     height: float | None = None,  # everyone's, in metres
+    same_noise: bool = False,  # for everyone, as over the frames of a video
 ) -> list[Person]:
     """A `Person` for each of a batch."""
-    hypotheses = model.sample(observation, n, seed, steps=_steps_for(model))
+    hypotheses = model.sample(observation, n, seed, steps=_steps_for(model), same_noise=same_noise)
     if camera is not None:
         hypotheses = hypotheses @ turns_to_camera(keypoints, scores, camera, n, int(seed) + 1)
     if height is not None:
