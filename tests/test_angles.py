@@ -81,7 +81,7 @@ def test_a_persons_angles_are_their_poses_and_a_handstand_has_a_narrow_interval(
     cloud = turn(standing_pose(), "x", torch.linspace(170, 190, 50).deg2rad())
     person = Person(cloud, torch.zeros(21, 2), torch.ones(21))
     degrees, low, high = person.angles.to_numpy().T
-    assert degrees.tolist() == joint_angles(person.pose).tolist()
+    assert np.allclose(degrees, joint_angles(person.pose), atol=1e-3)
     assert (low <= degrees).all() and (degrees <= high).all() and (high - low).max() < 20
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COVERAGE', 'spread_around', 'with_interval', 'Person', 'Frame']
 
-# %% ../../nbs/api/prediction/person.ipynb #db4707bc
+# %% ../../nbs/api/prediction/person.ipynb #c6d07e4c
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..angles import ANGLES, angles_near, joint_angles
+from ..angles import ANGLES, joint_angles, unwrap_near
 from ..camera import Intrinsics, facing_intrinsics, find_position
 from .modes import Modes, find_modes, likeliest_body
 from ..skeleton import JOINTS
@@ -43,7 +43,7 @@ def with_interval(value: Tensor, draws: Tensor) -> Tensor:
     low, high = _quantiles(draws, [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2])
     return torch.stack([value, low.minimum(value), high.maximum(value)], -1)
 
-# %% ../../nbs/api/prediction/person.ipynb #e0573664
+# %% ../../nbs/api/prediction/person.ipynb #21839a3f
 @dataclass(frozen=True, eq=False, repr=False)
 class Person:
     """What is known of one person's 3D pose."""
@@ -99,8 +99,8 @@ class Person:
         """The numbers of `angles`, `(14, 3)`."""
         if self.track_angles is not None:
             return self.track_angles
-        angles = joint_angles(self.pose, self.up)
-        return with_interval(angles, angles_near(self.hypotheses, angles, self.up))
+        angles = joint_angles(torch.cat([self.pose[None], self.hypotheses]), self.up)  # one call costs half of two
+        return with_interval(angles[0], unwrap_near(angles[1:], angles[0]))
 
     @cached_property
     def angles(self) -> "pd.DataFrame":

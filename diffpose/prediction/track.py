@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Track', 'track_from']
 
-# %% ../../nbs/api/prediction/track.ipynb #971a96d1
+# %% ../../nbs/api/prediction/track.ipynb #828af242
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..angles import ANGLES, angle_curves, angles_near
+from ..angles import ANGLES, angle_curves, joint_angles, unwrap_near
 from ..camera import Intrinsics
 from .person import Person, spread_around, with_interval
 from ..skeleton import UNION
@@ -48,7 +48,7 @@ def _own_memory(value: Any) -> Any:
     is_view = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
     return value.clone() if is_view else value
 
-# %% ../../nbs/api/prediction/track.ipynb #c13c2da5
+# %% ../../nbs/api/prediction/track.ipynb #eee653fa
 @dataclass(frozen=True, eq=False, repr=False)
 class Track:
     """One person through time. Lengths are in millimetres and camera axes."""
@@ -73,7 +73,7 @@ class Track:
     def _drawn_angles(self, curves: Tensor) -> Iterator[Tensor]:
         """The hypotheses' angles `(n, frames, 14)`, a piece of the track at a time."""
         for hypotheses, angles in zip(self.hypotheses.split(_FRAMES_PER_PIECE, 1), curves.split(_FRAMES_PER_PIECE)):
-            yield angles_near(hypotheses, angles, self.up)
+            yield unwrap_near(joint_angles(hypotheses, self.up), angles)
 
     @cached_property
     def angle_intervals(self) -> Tensor:
