@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDE_STAGE', 'wide_scene', 'benchmark_source', 'wide_library', 'wide_scenes', 'library_checksum']
 
-# %% ../../../nbs/api/data/synthetic/wide.ipynb #a6a974ba
+# %% ../../../nbs/api/data/synthetic/wide.ipynb #a1329dc3
 from collections.abc import Callable
 from math import pi
 from pathlib import Path
@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from ..mocap.motion import cmu_motion, read_motion
-from .augmentation import perturb_bones, varied_poses
+from .augmentation import STRAIGHTEN_RADIANS, perturb_bones, straighten, varied_poses
 from .bodies import anatomical_bodies
 from .postures import HELD_OUT, KINDS, posture_directions
 from .random import Random, fresh_random
 from .scenes import Scene, Stage, stage_scene
 from ...geometry import constant, turn
 
-# %% ../../../nbs/api/data/synthetic/wide.ipynb #caaed455
+# %% ../../../nbs/api/data/synthetic/wide.ipynb #8354fe55
 _KIND_WEIGHTS = {"mocap": 14, "standing": 2, "sitting": 2, "lying": 2}  # the others have 1
 _WEIGHTED_KINDS = tuple(
     kind for kind, name in enumerate(KINDS) if name not in HELD_OUT for _ in range(_KIND_WEIGHTS.get(name, 1))
@@ -34,7 +34,7 @@ def _wide_poses(library: Tensor, random: Random, variety: float) -> tuple[Tensor
     """Bone directions `(B, 16, 3)`, and their kinds `(B,)`."""
     kind = constant(_WEIGHTED_KINDS, library.device)[random.below(len(_WEIGHTED_KINDS))]
     synthetic = perturb_bones(posture_directions(kind, random), random, _POSTURE_PERTURB_RADIANS)
-    recorded = varied_poses(library, random, variety)
+    recorded = straighten(varied_poses(library, random, variety), random, STRAIGHTEN_RADIANS * variety)
     is_recorded = kind == KINDS.index("mocap")
     return torch.where(is_recorded[:, None, None], recorded, synthetic), kind
 
