@@ -21,7 +21,6 @@ from diffpose.detectors.base import Finder
 from diffpose.detectors.boxes import check_boxes, overlap
 from diffpose.geometry import standing_pose, turn
 from diffpose.prediction.cuts import CutDetector
-from diffpose.prediction.predictor import Predictor
 from diffpose.support.errors import InputError
 
 PHOTO = data.astronaut()[::2, ::2].copy()
@@ -46,7 +45,7 @@ def shots():
 
 
 def video(images, **options):
-    return list(Predictor(n=8, **options).video((step / 30, image) for step, image in enumerate(images)))
+    return list(diffpose.stream(images, n=8, fps=30, **options))
 
 
 def cuts_in(images):

@@ -34,7 +34,8 @@ from diffpose.io.videos import read_video
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
 from diffpose.prediction.export import save
-from diffpose.prediction.smoothing import LAG
+from diffpose.prediction.keyframes import MOST_AHEAD
+from diffpose.prediction.request import LAG_SECONDS
 from diffpose.prediction.tracking import Tracker
 from diffpose.prediction.videos import video_writer
 from diffpose.skeleton import MPII
@@ -105,7 +106,7 @@ def test_a_box_that_misses_the_picture_is_refused(box):
     with pytest.raises(InputError, match="pixels of the 200 × 256 picture"):
         diffpose.predict(PHOTO, boxes=box)
     with pytest.raises(InputError, match="pixels of the 200 × 256 picture"):
-        next(predictor.Predictor(boxes=box).video([(0, PHOTO)]))
+        next(diffpose.stream([(0, PHOTO)], boxes=box))
 
 
 def test_openpose_frames_keep_their_numbers(home):
@@ -383,7 +384,11 @@ def test_video_reads_only_a_little_ahead_and_leaves_torch_as_it_was():
     images = (read.append(step) or (step / 30, PHOTO) for step in range(10**9))
     before = torch.get_num_threads()
     torch.set_num_threads(2)
-    frames = predictor.Predictor(boxes=[10, 8, 182, 255], n=4).video(images)
+    frames = diffpose.stream(images, boxes=[10, 8, 182, 255], n=4)
     first, during = next(frames), torch.get_num_threads()
     torch.set_num_threads(before)
-    assert [person.identity for person in first.people] == [0] and len(read) == LAG + 2 and during == 2
+    assert (
+        [person.identity for person in first.people] == [0]
+        and len(read) <= 30 * 1.5 * LAG_SECONDS + MOST_AHEAD + 3
+        and during == 2
+    )

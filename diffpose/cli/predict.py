@@ -100,7 +100,7 @@ def _load_model(path: str, detector: "Detector | str | None") -> "DiffPose | Non
     name = getattr(detector, "name", None)
     return load(path, detector=name if name in HRNETS else HRNETS[0]) if path else None
 
-# %% ../../nbs/api/cli/predict.ipynb #166aa11e
+# %% ../../nbs/api/cli/predict.ipynb #f5669265
 def predict(
     inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
@@ -113,6 +113,10 @@ def predict(
     height: Annotated[float | None, Option(help="The person's height in metres, which fixes the scale.")] = None,
     hypotheses: Annotated[int, Option("--hypotheses", "-n", help="Poses drawn per person.")] = 200,
     seed: int = 0,
+    fps: Annotated[float | None, Option(help="Frames a second: read a folder or keypoints as one motion.")] = None,
+    start: Annotated[float | None, Option(help="Seconds into a video at which to begin.")] = None,
+    end: Annotated[float | None, Option(help="Seconds into a video at which to stop.")] = None,
+    main_only: Annotated[bool, Option("--main-only", help="Keep only the main person.")] = False,
     smoothing: Annotated[float | None, Option(min=0, help="Seconds over which to steady a video; 0 for none.")] = None,
     layout: Annotated[str | None, Option(help="A keypoint file's joints: coco17, h36m17, body25, …")] = None,
     image_size: Annotated[str, Option(help="A keypoint file's picture, such as 1920x1080.")] = "",
@@ -134,6 +138,7 @@ def predict(
     from diffpose.io.keypoints.options import KeypointOptions
     from diffpose.prediction.photos import frames_by_file
     from diffpose.prediction.predictor import Predictor
+    from diffpose.prediction.request import MotionOptions, Request
     from diffpose.support.threads import torch_threads
 
     folder = out.expanduser() if out else home() / "outputs/predictions"
@@ -141,6 +146,9 @@ def predict(
     for name in outputs.formats:
         check_choice("format", name, FORMATS)
     options = KeypointOptions(layout=layout or None, image_size=size, y_axis=y_axis, third_column=third_column)
+    motion = MotionOptions(fps, start, end, main_only)
+    if smoothing is not None:
+        motion = replace(motion, smoothing=smoothing)
     files, empty_folders = _input_files(inputs)
     chosen_detector = _load_detector(detector, hrnet, blazepose)
     predictor = Predictor(
@@ -153,12 +161,10 @@ def predict(
         intrinsics=camera,
         height=height,
     )
-    if smoothing is not None:
-        predictor = replace(predictor, smoothing=smoothing)
-
+    request = Request(predictor, options, motion)
     needs_detector = any(file.is_file() and kind_of(file) in ("photo", "video") for file in files)
     with torch_threads(predictor.threads()) if needs_detector else nullcontext():
-        written, failures = predict_files(files, frames_by_file(files, predictor, options), outputs)
+        written, failures = predict_files(files, frames_by_file(files, request), outputs)
     if len(files) > 1 and written:
         written = [folder]
     for path in written:

@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = ['Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #b734f964
-from collections.abc import Iterable, Iterator
-from concurrent.futures import wait
+# %% ../../nbs/api/prediction/predictor.ipynb #6d92e4e8
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,14 +20,12 @@ from ..detectors.boxes import check_boxes, check_inside
 from ..detectors.catalogue import DEFAULT_DETECTOR, DEFAULT_FINDER, WithFinder, default_detector, load_detector
 from ..model.model import DiffPose, check_request
 from ..observation import Observation
-from .cuts import CutDetector
 from .drawing import check_height, draw_people, shipped_model
 from .person import Frame, Person
-from .smoothing import SMOOTHING_SECONDS, smooth_poses
 from .tracking import Tracker
 from ..skeleton import UNION
 from ..support.errors import InputError
-from ..support.threads import thread_count, torch_threads, worker
+from ..support.threads import thread_count, torch_threads
 
 # %% ../../nbs/api/prediction/predictor.ipynb #3a572363
 def _observe(detections: list[Detection], detector: Detector, joints: tuple[str, ...]) -> Observation:
@@ -65,16 +61,10 @@ def _with_candidates(observation: Observation, stretch: Tensor, peak: bool, seed
     facing = (xy - CELLS / 2) @ in_crop[:, None] + CELLS / 2
     return replace(observation, heatmaps=None, candidates=Candidates(facing, value))
 
-# %% ../../nbs/api/prediction/predictor.ipynb #4965e2e8
+# %% ../../nbs/api/prediction/predictor.ipynb #f3a4d2ee
 _FEW_HYPOTHESES = 1000
 
-
-def _with_threads(frames: Iterator[Frame], count: int) -> Iterator[Frame]:
-    """`frames`, made on demand by a worker with `count` torch threads. The caller's own count never changes."""
-    with worker(count) as thread:
-        yield from iter(lambda: thread.submit(next, frames, None).result(), None)
-
-# %% ../../nbs/api/prediction/predictor.ipynb #9a720dd9
+# %% ../../nbs/api/prediction/predictor.ipynb #40f08dfc
 _SHORTEST_LENS = 0.1  # of the picture's longer side, which then spans 157°
 
 
@@ -87,7 +77,6 @@ class Predictor:
     seed: int = 0
     model: DiffPose | None = None  # by default the shipped one
     detector: Detector | str | None = None  # by default the one that the shipped model reads
-    smoothing: float = SMOOTHING_SECONDS  # for video; 0 gives each frame's own pose
     finder: Finder | str | None = field(default=None, kw_only=True)  # by default the detector itself, if it can find
     intrinsics: Tensor | ArrayLike | None = field(default=None, kw_only=True)  # by default guessed for each picture
     height: float | None = field(default=None, kw_only=True)  # everyone's, in metres
@@ -166,31 +155,3 @@ class Predictor:
         with torch_threads(self.threads()):
             detections = self.matching_detector().detect(image, self._boxes)
             return Frame(self.people(dict(enumerate(detections)), camera), name, image).labelled()
-
-    def video(self, images: Iterable[tuple[float, np.ndarray]], name: str = "") -> Iterator[Frame]:
-        """Everyone in RGB uint8 `images` with rising times. All frames share one seed, so that noise adds no jitter."""
-        threads = self.threads()
-        yield from _with_threads(smooth_poses(self._frames(images, name, threads), self.smoothing), threads)
-
-    def _frames(self, images: Iterable[tuple[float, np.ndarray]], name: str, threads: int) -> Iterator[Frame]:
-        tracker = self.tracker()
-        cuts = CutDetector()
-
-        def step(image: np.ndarray, time: float) -> dict[int, Detection]:
-            if cuts.starts_shot(image):
-                tracker.start_shot()
-            return tracker.step(image, time)
-
-        tracked = (
-            (Frame([], name, image, number, time), self.camera(image), step(image, time))
-            for number, (time, image) in enumerate(images)
-        )
-        with worker(threads) as thread:
-            current = next(tracked, None)
-            while current is not None:
-                following = thread.submit(next, tracked, None)
-                frame, camera, detections = current
-                frame = frame._replace(people=self.people(detections, camera)).labelled()
-                wait([following])  # the caller's code may use the source of `images` too
-                yield frame
-                current = following.result()

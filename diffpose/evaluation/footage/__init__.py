@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['PHOTO_EVERY', 'WAYS', 'Attempt', 'attempt', 'attempt_from_people', 'FootageScores', 'score_footage', 'plot_worst']
 
-# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #498de77a
-from collections import Counter
+# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #8ded5b1e
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,13 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
+from ...angles import ANGLES, joint_angles
 from .clips import Clip, read_clips
 from ...io.videos import read_video
 from ...plots.poses import VIEWS, draw_skeleton, new_figure
+from ...prediction.motion.clips import track
 from ...prediction.person import Person
-from ...prediction.photos import stream
 from ...prediction.predictor import Predictor
 from ...skeleton import JOINTS, LIMB_JOINTS, indices
 from ...support.errors import InputError, check_choice
@@ -28,7 +29,7 @@ from ...support.files import locate
 from ...support.progress import progress
 from ...training.checkpoints import load
 
-# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #79f8b715
+# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #079d3069
 _HIPS = indices(("left_hip", "right_hip"), JOINTS)
 
 
@@ -40,6 +41,14 @@ def _is_known(poses: np.ndarray) -> np.ndarray:
     return np.isfinite(poses[:, LIMB_JOINTS]).all((1, 2))
 
 
+_KNEES = indices(("left_knee", "right_knee"), ANGLES)
+_LIMB_ANGLES = [place for place, name in enumerate(ANGLES) if not name.startswith("trunk")]
+
+
+def _angles(poses: np.ndarray) -> np.ndarray:
+    return joint_angles(torch.from_numpy(poses).float()).numpy()
+
+
 class Attempt(NamedTuple):
     """A method's answers on the `F` frames of a clip that can be scored, centred between the hips."""
 
@@ -49,16 +58,23 @@ class Attempt(NamedTuple):
     frames: np.ndarray  # (F,)
     poses: np.ndarray  # (F, 17, 3)
     spread: np.ndarray | None  # (F, 17)
+    angle_intervals: np.ndarray | None = None  # (F, 14, 3)
+    positions: np.ndarray | None = None  # (F, 3)
+    up: np.ndarray | None = None
 
     @property
     def truth(self) -> np.ndarray:
         return _centred(self.clip.truth[self.frames])
 
     @property
-    def scaled(self) -> np.ndarray:
-        """`poses`, at the one scale that fits the truth best."""
+    def scale(self) -> float:
+        """The one that fits the truth best."""
         limbs = self.poses[:, LIMB_JOINTS]
-        return self.poses * (limbs * self.truth[:, LIMB_JOINTS]).sum() / np.square(limbs).sum()
+        return (limbs * self.truth[:, LIMB_JOINTS]).sum() / np.square(limbs).sum()
+
+    @property
+    def scaled(self) -> np.ndarray:
+        return self.scale * self.poses
 
     @property
     def errors(self) -> np.ndarray:
@@ -74,6 +90,25 @@ class Attempt(NamedTuple):
             inside = np.linalg.norm(self.poses - self.truth, axis=-1) <= self.spread
             scores["coverage"] = inside[:, LIMB_JOINTS].mean()
             scores["spread"] = self.spread[:, LIMB_JOINTS].mean()
+        return scores | self._angle_scores() | self._ground_scores()
+
+    def _angle_scores(self) -> dict[str, float]:
+        true = _angles(self.truth)
+        scores = {"knee": abs(_angles(self.poses) - true)[:, _KNEES].mean()}
+        if self.angle_intervals is not None:
+            inside = (self.angle_intervals[..., 1] <= true) & (true <= self.angle_intervals[..., 2])
+            scores["angle_coverage"] = inside[:, _LIMB_ANGLES].mean()
+        return scores
+
+    def _ground_scores(self) -> dict[str, float]:
+        scores = {}
+        if self.positions is not None:
+            misses = self.scale * self.positions - self.clip.truth[self.frames][:, _HIPS].mean(1)
+            scores["path"] = np.linalg.norm(misses - misses[0], axis=1).mean()
+        if self.up is not None and self.clip.up is not None:
+            scores["up"] = np.degrees(
+                np.arctan2(np.linalg.norm(np.cross(self.up, self.clip.up)), self.up @ self.clip.up)
+            )
         return scores
 
 
@@ -84,7 +119,7 @@ def attempt(clip: Clip, method: str, poses: np.ndarray, spread: np.ndarray | Non
     scored_spread = None if spread is None else spread[frames]
     return Attempt(clip, method, int(asked.sum()), frames, _centred(poses[frames]), scored_spread)
 
-# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #d5383904
+# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #deb51705
 PHOTO_EVERY = 12  # frames
 WAYS = ("photos", "video")
 
@@ -98,7 +133,12 @@ def attempt_from_people(clip: Clip, way: str, people: dict[int, Person]) -> Atte
             raise InputError(f"{clip.video}: it has more frames than its truth, which has {len(poses)}.")
         poses[frame] = person.pose.numpy()
         spread[frame] = person.spread.numpy()
-    return attempt(clip, f"diffpose as {way}", poses, spread, PHOTO_EVERY if way == "photos" else 1)
+    made = attempt(clip, f"diffpose as {way}", poses, spread, PHOTO_EVERY if way == "photos" else 1)
+    scored = [people[frame] for frame in made.frames]
+    made = made._replace(angle_intervals=np.array([person.angle_intervals.numpy() for person in scored]))
+    if not scored or scored[0].up is None:
+        return made
+    return made._replace(positions=np.stack([person.position.numpy() for person in scored]), up=scored[0].up.numpy())
 
 
 def _as_photos(clip: Clip, options: dict[str, Any]) -> dict[int, Person]:
@@ -109,13 +149,10 @@ def _as_photos(clip: Clip, options: dict[str, Any]) -> dict[int, Person]:
 
 
 def _as_video(clip: Clip, options: dict[str, Any]) -> dict[int, Person]:
-    people = [person for frame in stream(clip.video, **options) for person in frame.people]
-    frames_seen = Counter(person.identity for person in people)
-    longest = max(frames_seen, key=frames_seen.__getitem__, default=None)
-    return {person.frame: person for person in people if person.identity == longest}
+    return {person.frame: person for longest in track(clip.video, **options)[:1] for person in longest.people()}
 
-# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #20e7e3e5
-_COLUMNS = ["error", "coverage", "spread", "found"]
+# %% ../../../nbs/api/evaluation/footage/scoring.ipynb #37996177
+_COLUMNS = ["error", "coverage", "spread", "found", "knee", "angle_coverage", "path", "up"]
 
 
 class FootageScores(NamedTuple):

@@ -16,13 +16,14 @@ from ...prediction.videos import video_writer
 from ...skeleton import JOINTS
 from ...support.errors import InputError, reading
 
-# %% ../../../nbs/api/evaluation/footage/clips.ipynb #92ade933
+# %% ../../../nbs/api/evaluation/footage/clips.ipynb #336db203
 class Clip(NamedTuple):
     """A video of one person, and what is known of it."""
 
     video: Path
     truth: np.ndarray  # (T, 17, 3)
     peers: dict[str, np.ndarray]  # each like `truth`
+    up: np.ndarray | None = None  # (3,)
 
     @property
     def name(self) -> str:
@@ -46,7 +47,7 @@ def _read_clip(path: Path, videos: dict[str, Path]) -> Clip:
         for name, poses in peers.items():
             if poses.shape != truth.shape:
                 raise ValueError(f"{name} has shape {poses.shape}, and truth {truth.shape}")
-    return Clip(videos[path.stem], truth, peers)
+    return Clip(videos[path.stem], truth, peers, arrays.get("up"))
 
 
 def read_clips(folder: Path) -> list[Clip]:
