@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['ANKLES', 'both', 'Footfall', 'find_footfalls', 'as_contacts']
 
-# %% ../../../nbs/api/prediction/ground/contacts.ipynb #dca4ea1a
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #3440ae9b
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .path import MAX_STEP, durations, time_steps
+from .path import MAX_STEP, MIN_STEP, durations, time_steps
 from ..track import Track
 from ...skeleton import JOINTS, indices
 
@@ -43,8 +43,9 @@ def _speeds(times: np.ndarray, points: np.ndarray) -> np.ndarray:
         smooth = around_frames(np.where(known, velocities * steps, 0)) / around_frames(known * steps)
     return np.where(np.isfinite(points).all(-1), np.linalg.norm(smooth, axis=-1), np.nan)
 
-# %% ../../../nbs/api/prediction/ground/contacts.ipynb #91fed8da
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #c5a9dcb2
 _MIN_SCORE = 0.3
+_MEDIAN_SECONDS = 0.08  # on each side
 
 
 def _millimetres_per_pixel(track: Track) -> np.ndarray:
@@ -56,14 +57,23 @@ def _millimetres_per_pixel(track: Track) -> np.ndarray:
 
 
 def _seen(track: Track, joints: list[int]) -> np.ndarray:
-    return track.keypoints[:, joints].double().where(track.scores[:, joints, None] >= _MIN_SCORE, np.nan).numpy()
+    """The pixels `(T, J, 2)` of `joints`, NaN where unseen. A running median removes the detector's slips."""
+    from scipy.ndimage import median_filter
 
-# %% ../../../nbs/api/prediction/ground/contacts.ipynb #b96f1c1f
+    times = track.times.numpy()
+    pixels = track.keypoints[:, joints].double().where(track.scores[:, joints, None] >= _MIN_SCORE, np.nan).numpy()
+    size = 2 * round(_MEDIAN_SECONDS / np.median(time_steps(times))) + 1
+    for joint in range(len(joints)):
+        seen = np.isfinite(pixels[:, joint, 0])
+        pixels[seen, joint] = median_filter(pixels[seen, joint], (size, 1), mode="nearest")
+    return pixels
+
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #33e66564
 _MAX_SPEED = 400  # mm/s in the picture
-_MAX_3D_SPEED = 1500
+_MAX_3D_SPEED = 1200
 _MAX_CREEP = 60  # mm in the picture, from a footfall's mean
 _PAUSE = 0.1  # s: a foot that is lost or jitters for less stays planted, and one that has crept is free for so long
-_MIN_SECONDS = 0.09
+_MIN_SECONDS = 0.19  # longer than the running median, which makes a foot seem still where it turns round
 
 
 def _still_runs(times: np.ndarray, pixels: np.ndarray, scales: np.ndarray, slow: np.ndarray) -> Iterator[slice]:
@@ -90,7 +100,17 @@ def _still_runs(times: np.ndarray, pixels: np.ndarray, scales: np.ndarray, slow:
     if run:
         yield slice(run[0], run[-1] + 1)
 
-# %% ../../../nbs/api/prediction/ground/contacts.ipynb #ee93411d
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #2252cea3
+_MAX_DRIFT = 165  # mm/s in the picture
+
+
+def _drift(times: np.ndarray, pixels: np.ndarray) -> float:
+    """In pixels a second."""
+    seen = np.isfinite(pixels[:, 0])
+    centred = times[seen] - times[seen].mean()
+    return float(np.linalg.norm(centred @ pixels[seen]) / max(centred @ centred, MIN_STEP**2))
+
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #bb1abe98
 _SHOULDERS = both("shoulder")
 _CHEST = 0.75  # of the way from the pelvis to the shoulders
 _HOLDING_SHARE = 0.6  # of a footfall's frames
@@ -128,6 +148,7 @@ def find_footfalls(track: Track) -> list[Footfall]:
         Footfall(side, frames, seconds[frames].sum(), holds_on[frames].mean() > _HOLDING_SHARE)
         for side in range(2)
         for frames in _still_runs(times, pixels[:, side], scales, slow[:, side])
+        if _drift(times[frames], pixels[frames, side]) * scales[frames.start] < _MAX_DRIFT
     ]
     return [footfall for footfall in footfalls if footfall.seconds >= _MIN_SECONDS]
 

@@ -115,8 +115,8 @@ def _solve_blocks(blocks: np.ndarray, right_side: np.ndarray) -> np.ndarray:
         -1, 3
     )
 
-# %% ../../../nbs/api/prediction/ground/path.ipynb #ad0d8b43
-_ACCELERATION_SD_ALONG = 2500  # mm/s²
+# %% ../../../nbs/api/prediction/ground/path.ipynb #7e4fdfc6
+_ACCELERATION_SD_ALONG = 1800  # mm/s²
 _ACCELERATION_SD_ACROSS = 12000
 _GUESS_SD = 1e4  # mm
 _REWEIGHTINGS = 3

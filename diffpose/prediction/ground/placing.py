@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['place_on_ground']
 
-# %% ../../../nbs/api/prediction/ground/placing.ipynb #51d91df1
+# %% ../../../nbs/api/prediction/ground/placing.ipynb #04fb87f0
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from diffpose.prediction.ground.floor import (
     HIPS,
     KNEES,
     Footprints,
+    ankle_depth_sds,
     find_footprints,
     floor_level,
     is_level_with,
@@ -30,7 +31,7 @@ from .up import find_up
 from .vanishing import read_scene, unit
 from ..track import Track
 
-# %% ../../../nbs/api/prediction/ground/placing.ipynb #c9372923
+# %% ../../../nbs/api/prediction/ground/placing.ipynb #f955f423
 def _turns_between(start: np.ndarray, end: np.ndarray) -> Tensor:
     """The least rotations `(T, 3, 3)` from directions `(T, 3)` to others, for row vectors: two reflections."""
 
@@ -48,19 +49,17 @@ def _followed(track: Track) -> Track:
 
 def _with_lens(track: Track, intrinsics: Intrinsics) -> Track:
     """A followed `track`, through a lens that differs in its focal length."""
-    if track.intrinsics in (None, intrinsics) or track.positions.isnan().any():
+    if track.intrinsics is None or track.intrinsics == intrinsics or track.positions.isnan().any():
         return track
-    assert track.intrinsics
     rays = track.positions.double().numpy()
     turns = _turns_between(rays, rays * [1, 1, intrinsics.fx / track.intrinsics.fx])
     return _followed(
         replace(track, poses=track.poses @ turns, hypotheses=track.hypotheses @ turns, intrinsics=intrinsics)
     )
 
-# %% ../../../nbs/api/prediction/ground/placing.ipynb #b4e6c14a
+# %% ../../../nbs/api/prediction/ground/placing.ipynb #1e3f39ff
 _FOOTHOLD_SECONDS = 0.25
-_FOOT_SD_ALONG = 50  # mm, along the line of sight
-_FOOT_SD_ACROSS = 15
+_FOOT_SD_ACROSS = 15  # mm, across the line of sight
 
 
 def _bears_weight(prints: Footprints, up: np.ndarray, level: float) -> np.ndarray:
@@ -78,15 +77,17 @@ def _anchors(footfalls: list[Footfall], places: np.ndarray, length: int) -> np.n
 def _held_path(track: Track, anchors: np.ndarray) -> np.ndarray:
     assert track.intrinsics
     free_path = track.positions.double().numpy()
-    precisions = precision_along(free_path, _FOOT_SD_ALONG, _FOOT_SD_ACROSS)
+    sds = ankle_depth_sds(track)
     from_feet = anchors - track.poses[:, ANKLES].numpy()
-    evidence = [Evidence(from_feet[:, side], precisions) for side in range(2)]
+    evidence = [
+        Evidence(from_feet[:, side], precision_along(free_path, sds[:, side], _FOOT_SD_ACROSS)) for side in range(2)
+    ]
     located = locate_pelvis(track.poses, track.keypoints, track.scores, track.intrinsics)
     return fit_path(track.times.numpy(), [sighting(located, free_path), *evidence], free_path)
 
-# %% ../../../nbs/api/prediction/ground/placing.ipynb #61ba6d9d
+# %% ../../../nbs/api/prediction/ground/placing.ipynb #be8a3485
 _FADE_SECONDS = 0.2
-_MAX_CORRECTION = 120  # mm
+_MAX_CORRECTION = 180  # mm
 
 
 def _faded(times: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -43,10 +43,10 @@ def _blurred(cue: np.ndarray, sd: float) -> np.ndarray:
     """`cue` with a further error of `sd` radians, which no amount of data removes."""
     return np.linalg.solve(np.eye(3) + sd**2 * cue, cue)
 
-# %% ../../../nbs/api/prediction/ground/up.ipynb #b207e404
+# %% ../../../nbs/api/prediction/ground/up.ipynb #0cdf00cb
 # Rough shares of the body's mass: a segment's is split between its ends, and the head's is at the shoulders.
 _MASSES = {"shoulder": 0.35, "elbow": 0.03, "wrist": 0.03, "hip": 0.36, "knee": 0.16, "ankle": 0.07}
-_FOOT_CENTRE = 0.05  # ahead of the ankle, in lengths of the leg
+_FOOT_CENTRE = 0.07  # ahead of the ankle, in lengths of the leg
 _STRAIGHT = 0.9  # from the hip to the ankle, likewise
 _UPRIGHT = np.cos(np.radians(50))
 _STEPPING_FOOTFALLS = 4
@@ -63,7 +63,7 @@ def _lines_of_force(poses: np.ndarray, contacts: np.ndarray) -> np.ndarray:
 
 
 def _takes_steps(track: Track, footfalls: list[Footfall]) -> bool:
-    travel = np.linalg.norm(np.ptp(track.positions.numpy(), axis=0))
+    travel = float(np.linalg.norm(np.ptp(track.positions.numpy(), axis=0)))
     return len(footfalls) >= _STEPPING_FOOTFALLS and travel > _STEPPING_TRAVEL * leg_length(track.poses.numpy())
 
 # %% ../../../nbs/api/prediction/ground/up.ipynb #72d066e6
