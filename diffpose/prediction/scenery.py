@@ -14,12 +14,24 @@ from PIL import Image
 from ..detectors.base import Detection
 from ..detectors.boxes import box_around
 
-# %% ../../nbs/api/prediction/scenery.ipynb #6bb14c25
+# %% ../../nbs/api/prediction/scenery.ipynb #870dccf4
 _CELLS = 64
 _SAMPLES_PER_CELL = 4  # along each side, at least
 _NOTICEABLE = 10  # of 255
 _LEAST_CELLS = 3
 _BODY_MARGIN = 0.08  # of a crop's side: how far hands, feet and hair reach beyond the keypoints
+_SHADOW_REACH = 0.75  # of a crop's side, to the left, to the right and down
+_SHADOW_RISE = 0.12  # and up, from the lowest keypoint
+
+
+def _body_box(person: Detection) -> np.ndarray:
+    return box_around(person.keypoints.numpy(), _BODY_MARGIN * person.crop.size)
+
+
+def _floor_box(person: Detection) -> np.ndarray:
+    feet = np.array([person.crop.x, float(person.keypoints[:, 1].max())])
+    reach = np.array([-_SHADOW_REACH, -_SHADOW_RISE, _SHADOW_REACH, _SHADOW_REACH])
+    return np.tile(feet, 2) + reach * person.crop.size
 
 
 class Scenery:
@@ -32,14 +44,16 @@ class Scenery:
         self._cells_per_pixel = np.array([_CELLS / width, _CELLS / height])
         self._brightness = np.array(thinned.resize((_CELLS, _CELLS), Image.Resampling.BOX), float)
         for person in people:
-            self._brightness[self._cells_under(person)] = np.nan
+            self._brightness[self._cells_in(_body_box(person))] = np.nan
+            self._brightness[self._cells_in(_floor_box(person))] = np.nan
 
-    def _cells_under(self, person: Detection) -> tuple[slice, slice]:
-        corners = box_around(person.keypoints.numpy(), _BODY_MARGIN * person.crop.size).reshape(2, 2)
-        (left, top), (right, bottom) = (corners * self._cells_per_pixel).clip(0, _CELLS).astype(int)
+    def _cells_in(self, box: np.ndarray) -> tuple[slice, slice]:
+        (left, top), (right, bottom) = (box.reshape(2, 2) * self._cells_per_pixel).clip(0, _CELLS).astype(int)
         return slice(top, bottom + 1), slice(left, right + 1)
 
     def differs(self, earlier: "Scenery", at: Detection | None = None) -> bool:
         """Whether anything has changed since `earlier`: anywhere, or only `at` someone's place."""
         changed = abs(self._brightness - earlier._brightness) > _NOTICEABLE
-        return bool((changed if at is None else changed[self._cells_under(at)]).sum() >= _LEAST_CELLS)
+        if at is not None:
+            changed = changed[self._cells_in(_body_box(at))]
+        return bool(changed.sum() >= _LEAST_CELLS)
