@@ -5,43 +5,63 @@
 # %% auto #0
 __all__ = ['FORMATS', 'suffixes_for', 'write_frames', 'Outputs', 'predict_files']
 
-# %% ../../nbs/api/cli/outputs.ipynb #af506385
-from collections.abc import Collection, Iterable, Iterator, Sequence
+# %% ../../nbs/api/cli/outputs.ipynb #5b9e6a42
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from ..io.folders import Kind, kind_of
-from ..io.provenance import reserve_results
+from .motion_outputs import tracks_by_suffix, write_motion
+from ..io.folders import kind_of
+from ..io.motion import MOTION_WRITERS
+from ..io.provenance import Results, reserve_results
 from ..io.tables import WRITERS
 from ..plots.overlay import draw_frame
+from ..prediction.motion.clips import read_clip
+from ..prediction.motion.moments import keypoint_files
 from ..prediction.person import Frame
-from ..prediction.photos import FileFrames
-from ..prediction.videos import video_writer
+from ..prediction.photos import frames_by_file, is_sequence
+from ..prediction.previews import Previews
+from ..prediction.request import Request
 from ..results import AddFrame, FrameLike
 from ..support.errors import InputError
 from ..support.files import atomic, clear_partial_files, refuse_to_overwrite
 from ..support.progress import progress, report, say
 
-# %% ../../nbs/api/cli/outputs.ipynb #5d106f9a
-FORMATS = (*WRITERS, "overlay", "html")
+# %% ../../nbs/api/cli/outputs.ipynb #67bcff9f
+FORMATS = (*WRITERS, "overlay", "html", "plot", *MOTION_WRITERS)
+_TABLES = {name: name for name in WRITERS}
+_OF_PICTURES = _TABLES | {"overlay": "png", "html": "html"}
+_OF_MOTIONS = _TABLES | {"html": "html", "plot": "png"} | {name: name for name in MOTION_WRITERS}
+_KINDS = {  # the suffix of each format that an input can have, and the formats that it has by default
+    "photo": (_OF_PICTURES, (*WRITERS, "overlay")),
+    "keypoints": (_OF_PICTURES, (*WRITERS,)),
+    "video": (_OF_MOTIONS | {"overlay": "mp4"}, ("json", "csv", "overlay", "plot")),
+    "keypoint sequence": (_OF_MOTIONS, ("json", "csv", "plot")),
+}
 
 
-def suffixes_for(kind: Kind | None, formats: Sequence[str], alone: bool) -> list[str]:
-    """The suffixes of an input's results. Without `formats`, they suit its kind, and whether it is the only input."""
+def _kind(file: Path, request: Request) -> str:
+    """One of `_KINDS`. A file that cannot be read says so later."""
+    if is_sequence(file, request.motion):
+        return "keypoint sequence" if keypoint_files(file) else "video"
+    return kind_of(file) or "photo"
+
+
+def suffixes_for(file: Path, kind: str, formats: Sequence[str], alone: bool) -> list[str]:
+    """The suffixes of an input's results. Among several inputs, each gets those of `formats` that it can have."""
+    suffixes, defaults = _KINDS[kind]
     if not formats:
-        formats = ["json", "csv"] if kind == "video" else [*WRITERS]
-        if kind != "keypoints":
-            formats.append("overlay")
-        if kind == "photo" and alone:
-            formats.append("html")
-    overlay = "mp4" if kind == "video" else "png"
-    return [overlay if name == "overlay" else name for name in dict.fromkeys(formats)]
+        formats = [*defaults, "html"] if kind == "photo" and alone else defaults
+    unfit = [name for name in formats if name not in suffixes]
+    if unfit and (alone or len(unfit) == len(formats)):
+        needs = "pictures" if unfit == ["overlay"] else "a motion: a video, or frames or keypoints with --fps"
+        raise InputError(f"{file}: the format {unfit[0]} needs {needs}.")
+    return [suffixes[name] for name in dict.fromkeys(formats) if name in suffixes]
 
-# %% ../../nbs/api/cli/outputs.ipynb #f84c27c9
+# %% ../../nbs/api/cli/outputs.ipynb #c144b6d0
 _OVERLAY_HEIGHT = 720
 
 
@@ -60,12 +80,6 @@ def _overlay_picture_writer(path: Path) -> Iterator[AddFrame]:
         doubled.reduce(2).save(partial, compress_level=1)
 
 
-@contextmanager
-def _overlay_video_writer(path: Path) -> Iterator[AddFrame]:
-    with video_writer(path) as add:
-        yield lambda frame: add(frame.time, np.asarray(draw_frame(frame)))
-
-
 def _writer(path: Path) -> AbstractContextManager[AddFrame]:
     match path.suffix.removeprefix("."):
         case "html":
@@ -74,8 +88,6 @@ def _writer(path: Path) -> AbstractContextManager[AddFrame]:
             return page_writer(path, path.stem)
         case "png":
             return _overlay_picture_writer(path)
-        case "mp4":
-            return _overlay_video_writer(path)
         case table:
             return WRITERS[table](path)
 
@@ -96,7 +108,7 @@ def write_frames(frames: Iterator[Frame], paths: Sequence[Path]) -> tuple[int, I
             for add in writers:
                 add(frame)
 
-# %% ../../nbs/api/cli/outputs.ipynb #08e2d743
+# %% ../../nbs/api/cli/outputs.ipynb #1a25d1de
 @dataclass(frozen=True)
 class Outputs:
     """Where results go, and in which formats."""
@@ -106,25 +118,71 @@ class Outputs:
     overwrite: bool = False
 
 
-def _predict_file(file: Path, frames: Iterator[Frame], outputs: Outputs, inputs: Collection[Path]) -> list[Path]:
+class _Destination(NamedTuple):
+    """Where one input's results go."""
+
+    earlier: Results
+    overwrite: bool
+    inputs: Collection[Path]
+
+    def paths(self, suffixes: Collection[str]) -> list[Path]:
+        """The files for `suffixes`, unless one may not be written."""
+        paths = [self.earlier.path(suffix) for suffix in suffixes]
+        for path in paths:
+            if path.resolve() in self.inputs:
+                raise InputError(f"{path} is both an input and an output. Choose another output folder.")
+        if not self.overwrite:
+            refuse_to_overwrite(paths)
+        return paths
+
+    @contextmanager
+    def replacing(self, suffixes: Collection[str]) -> Iterator[list[Path]]:
+        """Yield the files to write."""
+        paths = self.paths(suffixes)
+        others = [old for old in self.earlier.suffixes if old not in suffixes and self.earlier.path(old).is_file()]
+        replace(self.earlier, suffixes=[*suffixes, *others]).record()
+        yield paths
+        if self.overwrite and others:
+            for stale in others:
+                self.earlier.path(stale).unlink()
+            replace(self.earlier, suffixes=suffixes).record()
+
+# %% ../../nbs/api/cli/outputs.ipynb #eaa1ea45
+_Written = tuple[list[Path], int, InputError | None]  # the files, the number of people, and why the input broke off
+
+
+def _write_pictures(frames: Iterator[Frame], suffixes: list[str], destination: _Destination) -> _Written:
+    first = list(islice(frames, 1))
+    with destination.replacing(suffixes) as paths:
+        return paths, *write_frames(chain(first, frames), paths)
+
+
+def _write_clip(file: Path, request: Request, suffixes: list[str], destination: _Destination) -> _Written:
+    with Previews(destination.earlier.folder) as previews:
+        needs_pictures = "mp4" in suffixes or "html" in suffixes
+        tracks, _, failure = read_clip(file, request, previews.add if needs_pictures else None)
+        if not tracks:
+            say(f"{file}: no person found.")
+        files = tracks_by_suffix(suffixes, tracks)
+        with destination.replacing(files) as paths:
+            for path, held in zip(paths, files.values()):
+                write_motion(held, previews, path)
+    return paths, len(tracks), failure
+
+
+def _predict_file(
+    file: Path, frames: Iterator[Frame], request: Request, outputs: Outputs, inputs: Collection[Path]
+) -> list[Path]:
     """Write the results of `file`, which is one of `inputs`, and return their paths."""
     alone = len(inputs) == 1
-    suffixes = suffixes_for(kind_of(file), outputs.formats, alone)
-    with reserve_results(outputs.folder, file) as earlier:
-        paths = [earlier.path(suffix) for suffix in suffixes]
-        for path in paths:
-            if path.resolve() in inputs:
-                raise InputError(f"{path} is both an input and an output. Choose another output folder.")
-        if not outputs.overwrite:
-            refuse_to_overwrite(paths)
-        first = list(islice(frames, 1))  # an unreadable input changes nothing
-        others = [path for path in earlier.files() if path not in paths]
-        replace(earlier, suffixes=[path.suffix[1:] for path in paths + others]).record()
-        people, failure = write_frames(chain(first, frames), paths)
-        if outputs.overwrite and others:
-            for stale in others:
-                stale.unlink()
-            replace(earlier, suffixes=suffixes).record()
+    suffixes = suffixes_for(file, _kind(file, request), outputs.formats, alone)
+    with reserve_results(outputs.folder, file.resolve() if file.is_dir() else file) as earlier:
+        destination = _Destination(earlier, outputs.overwrite, inputs)
+        destination.paths(suffixes)  # a refusal comes before the work
+        if is_sequence(file, request.motion):
+            paths, people, failure = _write_clip(file, request, suffixes, destination)
+        else:
+            paths, people, failure = _write_pictures(frames, suffixes, destination)
     if failure:
         raise InputError(f"{failure}. The frames before that are in {outputs.folder}.") from failure
     if alone and people:
@@ -132,20 +190,19 @@ def _predict_file(file: Path, frames: Iterator[Frame], outputs: Outputs, inputs:
     return paths
 
 
-def predict_files(
-    files: Sequence[Path], frames_by_file: Iterable[FileFrames], outputs: Outputs
-) -> tuple[list[Path], int]:
+def predict_files(files: Sequence[Path], request: Request, outputs: Outputs) -> tuple[list[Path], int]:
     """Write each file's results. Returns what was written, and the number of failures reported."""
     clear_partial_files(outputs.folder)
     inputs = {file.resolve() for file in files}
     written: list[Path] = []
     failures = 0
     reported = None
+    each = frames_by_file(files, request)
     for file, frames in progress(
-        frames_by_file, "Predicting", total=len(files), disable=len(files) == 1, unit="file", leave=False
+        each, "Predicting", total=len(files), disable=len(files) == 1, unit="file", leave=False
     ):
         try:
-            written += _predict_file(file, frames, outputs, inputs)
+            written += _predict_file(file, frames, request, outputs, inputs)
         except InputError as error:
             if error is not reported:  # the files of a sequence fail as one
                 report(file, error)

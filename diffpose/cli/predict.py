@@ -49,9 +49,9 @@ def _parse_intrinsics(text: str) -> list[float]:
         raise InputError(f"Intrinsics are fx,fy,cx,cy in pixels, not {text!r}.") from None
     return [fx, fy, cx, cy]
 
-# %% ../../nbs/api/cli/predict.ipynb #0951dc8d
-def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
-    """The files that `paths` stand for, each once, and the number of folders that hold none."""
+# %% ../../nbs/api/cli/predict.ipynb #5c7119e2
+def _input_files(paths: Sequence[Path], are_sequences: bool) -> tuple[list[Path], int]:
+    """The inputs that `paths` stand for, each once, and the number of folders that hold none."""
     from diffpose.io.folders import files_in, say_left_out
     from diffpose.io.provenance import is_result
     from diffpose.support.progress import say
@@ -60,7 +60,7 @@ def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
     results = []
     empty_folders = 0
     for path in map(locate, paths):
-        if path.is_dir():
+        if path.is_dir() and not are_sequences:
             try:
                 for file in files_in(path):
                     files.setdefault(file.resolve(), file)
@@ -100,13 +100,15 @@ def _load_model(path: str, detector: "Detector | str | None") -> "DiffPose | Non
     name = getattr(detector, "name", None)
     return load(path, detector=name if name in HRNETS else HRNETS[0]) if path else None
 
-# %% ../../nbs/api/cli/predict.ipynb #f5669265
+# %% ../../nbs/api/cli/predict.ipynb #620ccd01
 def predict(
     inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
         Path | None, Option("--out", "-o", help="The output folder; by default outputs/predictions.")
     ] = None,
-    formats: Annotated[str, Option(help="Any of json,csv,npz,overlay,html; by default what suits the input.")] = "",
+    formats: Annotated[
+        str, Option(help="Any of json,csv,npz,overlay,html; of a motion also plot,bvh,glb,trc,c3d,mot.")
+    ] = "",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace all earlier results of these inputs.")] = False,
     box: Annotated[list[str] | None, Option(help="x0,y0,x1,y1, tight around a person. Repeat it for more.")] = None,
     intrinsics: Annotated[str, Option(help="fx,fy,cx,cy in pixels; by default from EXIF, or a typical lens.")] = "",
@@ -136,7 +138,6 @@ def predict(
     from diffpose.cli.outputs import FORMATS, Outputs, predict_files
     from diffpose.io.folders import kind_of
     from diffpose.io.keypoints.options import KeypointOptions
-    from diffpose.prediction.photos import frames_by_file
     from diffpose.prediction.predictor import Predictor
     from diffpose.prediction.request import MotionOptions, Request
     from diffpose.support.threads import torch_threads
@@ -149,7 +150,7 @@ def predict(
     motion = MotionOptions(fps, start, end, main_only)
     if smoothing is not None:
         motion = replace(motion, smoothing=smoothing)
-    files, empty_folders = _input_files(inputs)
+    files, empty_folders = _input_files(inputs, are_sequences=fps is not None)
     chosen_detector = _load_detector(detector, hrnet, blazepose)
     predictor = Predictor(
         boxes,
@@ -161,10 +162,9 @@ def predict(
         intrinsics=camera,
         height=height,
     )
-    request = Request(predictor, options, motion)
     needs_detector = any(file.is_file() and kind_of(file) in ("photo", "video") for file in files)
     with torch_threads(predictor.threads()) if needs_detector else nullcontext():
-        written, failures = predict_files(files, frames_by_file(files, request), outputs)
+        written, failures = predict_files(files, Request(predictor, options, motion), outputs)
     if len(files) > 1 and written:
         written = [folder]
     for path in written:

@@ -41,7 +41,7 @@ def kind_of(path: Path) -> Kind | None:
         return "video"
     return "photo" if suffix == ".gif" else None
 
-# %% ../../nbs/api/io/folders.ipynb #78d11344
+# %% ../../nbs/api/io/folders.ipynb #4a92a8c0
 _BOOKKEEPING = ("._", ".DS_Store", "Thumbs.db", "desktop.ini", RECORDS, PARTIAL_PREFIX)  # how such names begin
 _MOST_NAMED = 5
 
@@ -74,15 +74,16 @@ _REASONS = {
 }
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, quietly: bool = False) -> list[Path]:
     """The inputs that `folder` stands for, in natural order: 2 comes before 10."""
     groups: dict[str, list[Path]] = {}
     for entry in natsorted(sorted(folder.iterdir()), alg=ns.PATH):
         if not entry.name.startswith(_BOOKKEEPING):
             groups.setdefault(_category(entry), []).append(entry)
     inputs = groups.pop("picture", None) or groups.pop("keypoints", None)
-    for category, entries in groups.items():
-        say_left_out(entries, _REASONS[category])
+    if not quietly:
+        for category, entries in groups.items():
+            say_left_out(entries, _REASONS[category])
     if not inputs:
         raise InputError(f"{folder}: holds no photo, video or keypoint file.")
     return inputs

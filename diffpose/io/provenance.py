@@ -60,7 +60,7 @@ class Results:
         content = {"name": self.name, "input": self.origin, "suffixes": sorted(self.suffixes)}
         write_text(_record_file(self.folder, self.name), json.dumps(content))
 
-# %% ../../nbs/api/io/provenance.ipynb #58acbc12
+# %% ../../nbs/api/io/provenance.ipynb #5d09e906
 def _is_name_of_input(name: str) -> bool:
     unnumbered = re.sub(r"-\d+$", "", name)
     return Path(unnumbered).suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES | KEYPOINT_SUFFIXES
@@ -82,7 +82,7 @@ def is_result(path: Path) -> bool:
     """Whether diffpose wrote this file, so that it is no input."""
     if is_table_of_people(path):
         return True
-    return path in find_results(path.parent, path.stem).files()
+    return path in find_results(path.parent, re.sub(r"\.person-?\d+$", "", path.stem)).files()
 
 # %% ../../nbs/api/io/provenance.ipynb #ab02e7ca
 def _path_from(folder: Path, file: Path) -> str:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['PICTURE_NARROWING', 'gather', 'Clip', 'read_clip', 'track']
 
-# %% ../../../nbs/api/prediction/motion/clips.ipynb #032c0374
-from collections.abc import Iterable, Iterator
+# %% ../../../nbs/api/prediction/motion/clips.ipynb #b4a33cb4
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...io.frames import VideoFrame
 from ..ground.placing import place_on_ground
 from ..ground.watch import CameraWatch
 from .estimate import Subject
@@ -58,7 +59,7 @@ def _shot_tracks(moments: Iterable[Moment], request: Request, timeline: dict[int
         return [replace(track, camera_moved=True) for track in tracks]
     return place_on_ground(tracks, watch.lines(), focal_doubt)
 
-# %% ../../../nbs/api/prediction/motion/clips.ipynb #69986a2f
+# %% ../../../nbs/api/prediction/motion/clips.ipynb #e9178895
 class Clip(NamedTuple):
     """All that was found in a sequence."""
 
@@ -75,12 +76,20 @@ class Clip(NamedTuple):
         return (Frame(people[number], name, None, number, time) for number, time in self.timeline.items())
 
 
-def read_clip(source: Any, request: Request) -> Clip:
+def _showing(moments: Iterable[Moment], show: Callable[[VideoFrame], None] | None) -> Iterator[Moment]:
+    for moment in moments:
+        if show and moment.picture:
+            show(moment.picture)
+        yield moment
+
+
+def read_clip(source: Any, request: Request, on_picture: Callable[[VideoFrame], None] | None = None) -> Clip:
     """Track everyone in `source`. An error is raised only if there is no frame before it."""
     errors: list[InputError] = []
     tracks: list[Track] = []
     timeline: dict[int, float] = {}
-    for _, shot in groupby(until_error(read_moments(source, request), errors), lambda moment: moment.shot):
+    moments = _showing(read_moments(source, request), on_picture)
+    for _, shot in groupby(until_error(moments, errors), lambda moment: moment.shot):
         tracks += _shot_tracks(shot, request, timeline)
     if errors and not timeline:
         raise errors[0]

@@ -21,7 +21,7 @@ from ..request import MotionOptions
 from ..tracking import MEMORY_SECONDS
 from ...support.errors import InputError
 
-# %% ../../../nbs/api/prediction/motion/streaming.ipynb #ba259aac
+# %% ../../../nbs/api/prediction/motion/streaming.ipynb #f44f3098
 _PAST_SECONDS = 1.0
 
 
@@ -55,7 +55,7 @@ class _Window:
                 for person in track.people():
                     people[person.frame].append(deepcopy(person))  # one who is kept does not keep the whole block
         for number, time, _, _, picture in self._moments[block]:
-            yield Frame(people[number], self._name, picture and picture.image, number, time)
+            yield Frame(people[number], self._name, picture.image if picture else None, number, time)
         self._moments[block] = [moment._replace(picture=None) for moment in self._moments[block]]
         dropped = bisect_left(times, until - _PAST_SECONDS, hi=block.stop)
         del self._moments[:dropped]
