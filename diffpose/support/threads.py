@@ -45,7 +45,7 @@ def torch_threads(count: int) -> Iterator[None]:
         if count < before:
             torch.set_num_threads(before)
 
-# %% ../../nbs/api/support/threads.ipynb #f034dcb3
+# %% ../../nbs/api/support/threads.ipynb #6176328b
 _WORKER = local()
 
 
@@ -66,4 +66,5 @@ def worker(count: int) -> Iterator[ThreadPoolExecutor]:
     try:
         yield executor
     finally:
-        executor.shutdown(cancel_futures=True)
+        # The garbage collector may end the block on a worker, which must not wait for itself.
+        executor.shutdown(wait=not hasattr(_WORKER, "limit"), cancel_futures=True)
