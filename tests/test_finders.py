@@ -114,7 +114,7 @@ def test_a_shadow_is_never_tracked_and_seldom_asked_about():
     doubtful = [standing(50, confidence=0.6), standing(300, confidence=0.7)]
     detector = Scripted(glanced=doubtful, real=[standing(51, confidence=0.9)])
     assert all(frame == {50: 0.9} for frame in track(detector, 1.5 * REFUTED_SECONDS))
-    assert detector.full_searches == 2
+    assert detector.full_searches == 1
 
 
 @pytest.mark.parametrize("finder", catalogue.FINDERS)

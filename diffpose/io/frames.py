@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Size', 'apply_display_matrix', 'Decoded', 'Converter', 'VideoFrame']
 
-# %% ../../nbs/api/io/frames.ipynb #79dcb531
-from collections.abc import Iterator
+# %% ../../nbs/api/io/frames.ipynb #beb45462
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
@@ -105,7 +104,7 @@ class Converter:
             packed[..., channel] = shown[..., channel]
         return packed
 
-# %% ../../nbs/api/io/frames.ipynb #c154b710
+# %% ../../nbs/api/io/frames.ipynb #3ded842f
 @dataclass(frozen=True, eq=False)
 class VideoFrame:
     """One picture of a video."""
@@ -134,6 +133,3 @@ class VideoFrame:
         if size == self.size:
             return self.pixels
         return np.asarray(Image.fromarray(self.pixels).resize(size, Image.Resampling.BILINEAR))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.number, self.time, self.image))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_LAG', 'Analysed', 'analyse']
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #89112b05
+# %% ../../nbs/api/prediction/keyframes.ipynb #ef93d0a9
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
@@ -18,6 +18,7 @@ import numpy as np
 from ..camera import Camera
 from ..detectors.base import Detection
 from ..io.frames import VideoFrame
+from ..io.sequences import until_error
 from .cuts import CutDetector
 from .person import Frame, Person
 from .predictor import Predictor, liftable
@@ -153,16 +154,8 @@ class _Drawer:
                 frame = Frame(list(islice(people, len(detections))), self._name, None, picture.number, picture.time)
                 yield Analysed(picture, frame.labelled().people, shot)
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #e1e81ef2
+# %% ../../nbs/api/prediction/keyframes.ipynb #6d5a65ae
 MAX_LAG = 4 * _MOST_HELD  # frames: those queued, those that wait to be chosen, and a batch of up to twice as many
-
-
-def _until_error(frames: Iterable[VideoFrame], errors: list[InputError]) -> Iterator[VideoFrame]:
-    """`frames`, ending quietly where they break off. The error is added to `errors`."""
-    try:
-        yield from frames
-    except InputError as error:
-        errors.append(error)
 
 
 def analyse(frames: Iterable[VideoFrame], predictor: Predictor, name: str = "") -> Generator[Analysed, None, None]:
@@ -173,7 +166,7 @@ def analyse(frames: Iterable[VideoFrame], predictor: Predictor, name: str = "") 
     queued: deque[Future[list[Analysed]]] = deque()
     errors: list[InputError] = []
     with worker(threads) as drawing, worker(threads) as tracking:
-        for frame in _until_error(frames, errors):
+        for frame in until_error(frames, errors):
             queued.append(drawing.submit(drawer.add, tracking.submit(chooser.add, frame)))
             while queued and (len(queued) > _MOST_HELD or queued[0].done()):
                 yield from queued.popleft().result()
