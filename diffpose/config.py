@@ -8,10 +8,11 @@ __all__ = ['NETWORKS', 'HEAD_SETTINGS', 'DATA_SETTINGS', 'PRESETS', 'Network', '
            'MixtureSettings', 'CVAESettings', 'NormalizingFlowSettings', 'Optimiser', 'Config', 'parse_changes',
            'all_changes', 'configure']
 
-# %% ../nbs/api/config.ipynb #3385a816
+# %% ../nbs/api/config.ipynb #a95e59f7
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 from .skeleton import MPII, SOURCES, UNION
@@ -223,9 +224,10 @@ class Config(Settings):
         changed = {name: value for name, value in self.flat().items() if value != defaults[name]}
         return hashlib.sha256(json.dumps([changed, more], sort_keys=True).encode()).hexdigest()[:8]
 
-# %% ../nbs/api/config.ipynb #e97201d7
+# %% ../nbs/api/config.ipynb #edebb28c
+@cache
 def _defaults() -> dict[str, Any]:
-    """The default of every setting that any component has."""
+    """The default of every setting that any component has. It is shared: never change it."""
     defaults: dict[str, Any] = {}
     for component in (*NETWORKS.values(), *HEAD_SETTINGS.values()):
         defaults |= component.defaults()

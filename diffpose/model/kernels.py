@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['cpu_has', 'has_bfloat16', 'OneDnnDense', 'HalfDense', 'Int8Dense', 'dense_with', 'works']
 
-# %% ../../nbs/api/model/kernels.ipynb #a0f6beb4
+# %% ../../nbs/api/model/kernels.ipynb #b7793c04
+import os
 from copy import deepcopy
 from functools import cache
 
@@ -14,14 +15,23 @@ from torch import Tensor, nn
 
 from .layers import ACTIVATIONS, Dense
 
-# %% ../../nbs/api/model/kernels.ipynb #0fa426d8
+# %% ../../nbs/api/model/kernels.ipynb #4801a875
 _USUAL_ROWS = 256  # oneDNN lays its weights out for a batch size
 _LEAKY_SLOPE = 0.01
 
 
+_BEFORE_VNNI = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE")
+_BEFORE_BFLOAT16 = (*_BEFORE_VNNI, "AVX512_CORE_VNNI")
+_BEFORE_AMX = (*_BEFORE_BFLOAT16, "AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512")
+_LIMITS_WITHOUT = {"avx512_vnni": _BEFORE_VNNI, "avx512_bf16": _BEFORE_BFLOAT16, "amx_tile": _BEFORE_AMX}
+
+
 @cache
 def cpu_has(feature: str) -> bool:
-    """Whether the processor has, say, "avx512_bf16". A torch that cannot tell gets the kernels of plain AVX2."""
+    """Whether kernels may use, say, "avx512_bf16". A torch that cannot tell gets those of plain AVX2."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", ""))
+    if limit.upper() in _LIMITS_WITHOUT[feature] or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
     return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
 
 

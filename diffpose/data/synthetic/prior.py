@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PRIOR', 'fit_prior', 'sample_prior', 'demo_motion']
 
-# %% ../../../nbs/api/data/synthetic/prior.ipynb #cce03fbb
+# %% ../../../nbs/api/data/synthetic/prior.ipynb #be78e1b5
+from functools import cache
 from math import pi
 
 import numpy as np
@@ -44,7 +45,7 @@ def fit_prior(directions: Tensor, clusters: int = 160, rank: int = 12) -> dict[s
     shares = np.bincount(labels, minlength=clusters) / len(labels)
     return {"shares": shares, "means": means.astype(np.float16), "factors": factors.astype(np.float16)}
 
-# %% ../../../nbs/api/data/synthetic/prior.ipynb #fa3c51c6
+# %% ../../../nbs/api/data/synthetic/prior.ipynb #ec608c60
 PRIOR = ASSETS / "prior.npz"
 _SPLIT_SIZES = {"train": 50_000, "val": 1_000, "test": 2_000}
 
@@ -60,8 +61,9 @@ def sample_prior(prior: dict[str, np.ndarray], count: int, seed: int) -> Tensor:
     return normalize(torch.from_numpy(vectors).view(count, len(BONES), 3), dim=-1)
 
 
+@cache
 def demo_motion() -> dict[str, Motion]:
-    """Three fixed splits of poses drawn from the package's prior."""
+    """Three fixed splits of poses drawn from the package's prior. They are shared: never change them."""
     with np.load(PRIOR) as file:
         prior = dict(file)
     splits = {}

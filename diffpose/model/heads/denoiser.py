@@ -57,7 +57,7 @@ class Denoiser(nn.Module):
         with torch.autocast(hidden.device.type, enabled=False):  # a reverse step can multiply errors here 30 times
             return self.output(hidden.float())
 
-# %% ../../../nbs/api/model/heads/denoiser.ipynb #5cbb2de1
+# %% ../../../nbs/api/model/heads/denoiser.ipynb #ae6453df
 PRECISE_STEPS = 2  # the noisiest steps multiply the denoiser's errors most
 
 
@@ -85,8 +85,12 @@ class DiffusionHead(Head):
         """The pose vectors `(B, n, size)` after each of `steps`. The last are the hypotheses."""
 
     def states(self, condition: Tensor, noise: Tensor, steps: int | None = None) -> Iterator[Tensor]:
-        """The `chain` for `condition` `(B, 1 or n, C)`."""
+        """The `chain` for `condition` `(B, 1 to n, C)`. Hypotheses take turns with the conditions."""
         context = self.denoiser_for(self.steps - 1).context(condition)
+        conditions = condition.shape[1]
+        hypotheses = noise.shape[2]
+        if 1 < conditions < hypotheses:
+            context = context.index_select(-2, torch.arange(hypotheses, device=noise.device) % conditions)
         return self.chain(context, noise, steps or self.steps)
 
     def sample(self, condition: Tensor, noise: Tensor, steps: int | None = None) -> Tensor:

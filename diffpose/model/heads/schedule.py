@@ -40,7 +40,7 @@ class Posterior(NamedTuple):
     def sample(self, clean: Tensor, noisy: Tensor, noise: Tensor) -> Tensor:
         return self.mean(clean, noisy).add(noise, alpha=self.std)
 
-# %% ../../../nbs/api/model/heads/schedule.ipynb #df3f6f30
+# %% ../../../nbs/api/model/heads/schedule.ipynb #3ed86d0e
 class CosineSchedule(nn.Module):
     """The noise levels of a chain of `steps`."""
 
@@ -63,6 +63,10 @@ class CosineSchedule(nn.Module):
         """The clean vector that `noise` would have turned into `noisy`."""
         alpha_bar = self.alpha_bar[step]
         return noisy.sub(noise, alpha=math.sqrt(1 - alpha_bar)) / math.sqrt(alpha_bar)
+
+    def log_snr(self, step: int) -> float:
+        """The log of the signal's variance over the noise's."""
+        return math.log(self.alpha_bar[step] / (1 - self.alpha_bar[step]))
 
     def posterior(self, step: int, previous: int) -> Posterior:
         """The way from `step` back to the less noisy step `previous`."""
