@@ -83,6 +83,13 @@ def check_request(n: int, seed: int) -> None:
     if not isinstance(seed, Integral) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed!r}.")
 
+# %% ../../nbs/api/model/model.ipynb #347a3383
+_LEAST_DRAWS = 16
+
+
+def _candidate_draws(n: int, share_of_chain: float) -> int:
+    return min(n, max(_LEAST_DRAWS, ceil(n * share_of_chain)))
+
 # %% ../../nbs/api/model/model.ipynb #a4e48ac8
 Sampler = Callable[[Observation, Tensor], Tensor]  # from an observation and noise to poses
 _SAMPLERS: WeakKeyDictionary[nn.Module, dict[tuple[str, int], tuple[list, Sampler]]] = WeakKeyDictionary()
@@ -105,7 +112,7 @@ def _build_sampler(embedding: nn.Module, head: Head, precision: str, steps: int)
 
     return Graphed(sampler) if head.replayable else sampler
 
-# %% ../../nbs/api/model/model.ipynb #630ff4ad
+# %% ../../nbs/api/model/model.ipynb #a567197c
 class DiffPose(nn.Module):
     """Draws 3D poses that fit a detector's heatmaps."""
 
@@ -160,7 +167,8 @@ class DiffPose(nn.Module):
                     generator.manual_seed(int(seed))
                 piece = poses[images, hypotheses]
                 seen = self.complete(observation[images].to(self.device))
-                drawn = self.with_candidates(replace(seen, to_camera=None), piece.shape[1], generator)
+                draws = _candidate_draws(piece.shape[1], steps / self.head.steps)
+                drawn = self.with_candidates(replace(seen, to_camera=None), draws, generator)
                 shape = (vectors, 1 if same_noise else len(piece), piece.shape[1], size)
                 noise = torch.randn(shape, dtype=torch.float32, generator=generator, device=self.device)
                 noise = noise * self.temperature[cast(Tensor, seen.source), None, None]
