@@ -34,7 +34,7 @@ from diffpose.io.videos import read_video
 from diffpose.model.model import DiffPose
 from diffpose.prediction import predictor
 from diffpose.prediction.export import save
-from diffpose.prediction.keyframes import MOST_AHEAD
+from diffpose.prediction.keyframes import MAX_LAG
 from diffpose.prediction.request import LAG_SECONDS
 from diffpose.prediction.tracking import Tracker
 from diffpose.prediction.videos import video_writer
@@ -389,6 +389,6 @@ def test_video_reads_only_a_little_ahead_and_leaves_torch_as_it_was():
     torch.set_num_threads(before)
     assert (
         [person.identity for person in first.people] == [0]
-        and len(read) <= 30 * 1.5 * LAG_SECONDS + MOST_AHEAD + 3
+        and len(read) <= 30 * 1.5 * LAG_SECONDS + MAX_LAG + 3
         and during == 2
     )
