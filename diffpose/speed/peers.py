@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['authors_checkout', 'authors_sampling', 'mediapipe_python', 'mediapipe_posing']
 
-# %% ../../nbs/api/speed/peers.ipynb #22e0d35f
+# %% ../../nbs/api/speed/peers.ipynb #49576b74
+import os
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,7 @@ def authors_sampling(checkout: Path, images: int, n: int, device: str) -> Call:
     batches = batches_of(examples(images, device)[0], n)
     return lambda: [model.sample(batch, n_hypotheses_to_sample=n) for batch in batches]
 
-# %% ../../nbs/api/speed/peers.ipynb #4670002b
+# %% ../../nbs/api/speed/peers.ipynb #60dd7450
 _MEDIAPIPE_WORKER = """
 import sys
 import cv2
@@ -89,7 +90,10 @@ def mediapipe_posing(python: str, path: Path, kind: str) -> Call:
     """MediaPipe Pose on a "photo" or a "video". Its process ends with this one."""
     log = TemporaryFile("w+", errors="replace")  # noqa: SIM115 (it lives as long as the call)
     command = [python, "-I", "-c", _MEDIAPIPE_WORKER, str(path), kind]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0)
+    environment = os.environ | {"MPLBACKEND": "agg"}  # it imports matplotlib, and lacks a notebook's backend
+    worker = subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0
+    )
 
     def call() -> None:
         assert worker.stdin and worker.stdout

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Case', 'all_cases', 'choose_cases', 'run_cases']
 
-# %% ../../nbs/api/speed/suite.ipynb #05cfc123
+# %% ../../nbs/api/speed/suite.ipynb #141ff783
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import nan
 
 import pandas as pd
 import torch
@@ -19,7 +20,7 @@ from ..prediction.track_files import TRACK_FORMATS
 from . import media, peers, work
 from .timing import ONLY_AVX2, measure
 from ..support.errors import InputError, check_choice, reading
-from ..support.progress import progress
+from ..support.progress import progress, say
 
 # %% ../../nbs/api/speed/suite.ipynb #573145a8
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ def _speed_ups(table: pd.DataFrame, *yardsticks: str) -> pd.Series:
     theirs = table["seconds"].where(table["way"].isin(yardsticks))
     return theirs.groupby([table["group"], table["size"]]).transform("max") / table["seconds"]
 
-# %% ../../nbs/api/speed/suite.ipynb #a6bc18f3
+# %% ../../nbs/api/speed/suite.ipynb #2c79da95
 _IN_ANOTHER_PROCESS = (work.python, media.new_process, peers.mediapipe_posing)  # whose memory is not seen
 
 
@@ -192,15 +193,22 @@ def _with_inputs(case: Case) -> Case:
     return replace(case, arguments=tuple(each() if callable(each) else each for each in case.arguments))
 
 
+def _measured(case: Case, budget_seconds: float) -> dict[str, float]:
+    """Its figures. A case that cannot use its input says why, and the others' figures are kept."""
+    budget = None if case.once else budget_seconds
+    try:
+        measured = measure(case.make, *case.arguments, budget_seconds=budget, environment=case.environment)
+    except InputError as error:
+        say(f"{case.name} was not timed. {error}")
+        return {"seconds": nan, "added_mb": nan}
+    return measured | {"added_mb": nan} if case.make in _IN_ANOTHER_PROCESS else measured
+
+
 def run_cases(cases: list[Case], budget_seconds: float = 1) -> pd.DataFrame:
     """A row for each case. All inputs are made first, so that a wrong path ends the run at once."""
     rows = []
     for case in progress([_with_inputs(case) for case in cases], "Timing"):
-        budget = None if case.once else budget_seconds
-        measured = measure(case.make, *case.arguments, budget_seconds=budget, environment=case.environment)
-        if case.make in _IN_ANOTHER_PROCESS:
-            measured["added_mb"] = float("nan")
-        rows.append({"group": case.group, "size": case.size, "way": case.way, **measured})
+        rows.append({"group": case.group, "size": case.size, "way": case.way, **_measured(case, budget_seconds)})
     table = pd.DataFrame(rows)
     return table.assign(
         speed_up=_speed_ups(table, "straightforward"), over_peer=_speed_ups(table, "authors", "mediapipe")
