@@ -55,7 +55,7 @@ class Crop(NamedTuple):
         """3D points `(..., N, 3)` in the crop's axes, turned back into the camera's."""
         return turn(points, "z", torch.tensor(self.angle))
 
-# %% ../../nbs/api/detectors/base.ipynb #c640b3af
+# %% ../../nbs/api/detectors/base.ipynb #7a4a4bd2
 @dataclass(frozen=True)
 class Detection:
     """What a detector saw of one person."""
@@ -66,6 +66,7 @@ class Detection:
     scores: Tensor  # (J,), 0 to 1
     guess: Tensor | None = None  # (17, 3), the detector's own 3D pose, in the crop's axes
     confidence: float = 1.0  # 0 to 1, that this is a person; 1 for someone whom the user's box points out
+    passes: tuple["Detection", ...] = ()  # the single passes that it merges, if any
 
 
 class Finder(ABC):
@@ -104,6 +105,10 @@ class Detector(ABC):
     def examine(self, image: np.ndarray, boxes: np.ndarray) -> list[tuple[Detection, float]]:
         """For a finder's `boxes`, which may hold nobody: each detection, and how clearly it is a body, 0 to 1."""
         return [(seen, float(seen.scores.mean())) for seen in self.detect(image, boxes)]
+
+    def refine(self, image: np.ndarray, people: list[Detection]) -> list[Detection]:
+        """The `people` that `detect` gave, more exactly, for a photo's greater patience. By default they stay."""
+        return people
 
     def glance(self, image: np.ndarray) -> list[Detection] | None:
         """Everyone in `image` by a quicker and less sure way than `detect`; or `None` if there is no such way."""

@@ -87,7 +87,7 @@ def load_finder(name: str, weights: str | Path | None = None) -> Finder:
     check_choice("finder", name, FINDERS)
     return _load(FINDERS[name], weights)
 
-# %% ../../nbs/api/detectors/catalogue.ipynb #c0be1d1a
+# %% ../../nbs/api/detectors/catalogue.ipynb #a3b9290f
 MIN_FOLLOWED_SCORE = 0.2  # the mean over the joints
 MIN_FOLLOWED_PIXELS = 2  # the keypoints' standard deviation; below it there is nothing to crop
 
@@ -130,6 +130,10 @@ class WithFinder(Detector):
         if boxes is None:
             return self._loaded_finder().people(image, self.detector)
         return self.detector.detect(image, boxes)
+
+    def refine(self, image: np.ndarray, people: list[Detection]) -> list[Detection]:
+        """The detector's own refinement."""
+        return self.detector.refine(image, people)
 
     def glance(self, image: np.ndarray) -> list[Detection] | None:
         """The finder's quick search, if it has one."""

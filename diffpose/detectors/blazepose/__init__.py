@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'MAX_PEOPLE', 'BlazePose']
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #c5a615f0
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #0301b120
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,10 +16,12 @@ import numpy as np
 import torch
 
 from ..base import Crop, Detection, Detector, Finder, check_image
+from .ensembling import ensemble
 from .files import FINDER, LANDMARKS, read_networks
 from .finder import GREY, beside, propose, tiles
 from .following import follow
 from .landmarks import Sighting, look, without_mask
+from .merging import merge
 from .network import Network
 from ..boxes import box_around, check_boxes, clip_boxes, overlap
 from ..matching import same_person
@@ -76,7 +78,7 @@ def _grey_outside(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     painted[y0:y1, x0:x1] = image[y0:y1, x0:x1]
     return painted
 
-# %% ../../../nbs/api/detectors/blazepose/search.ipynb #d1ba11a6
+# %% ../../../nbs/api/detectors/blazepose/search.ipynb #489da398
 SEARCHES = ("auto", "thorough", "single")
 MAX_PEOPLE = 100
 _MAX_THREADS = 4
@@ -87,6 +89,8 @@ _WINDOW_PER_CROP = 1.5  # the finder needs room around a person
 _KEPT_MERIT = 0.9  # a further pass must keep this share
 _SETTLING_FIT = 0.6  # in a finder's box: enough to try nothing else
 _CLEAR_GAIN = 0.05  # in fit: what another try must add, since the best of several flatters
+_MOST_ENSEMBLES = 6  # in one photo
+_ENSEMBLE_FIT = 0.7  # an ensemble that keeps less than this share of the fit has left the person
 _HEAD_MARGIN = 0.06  # of the keypoints' extent: room for the top of the head
 
 
@@ -127,11 +131,22 @@ class BlazePose(Detector, Finder):
         if boxes is None:
             people = [replace(seen, confidence=confidence(seen.clarity, _PRECISION)) for seen in self._everyone(image)]
             return by_prominence(list(people), image)
-        return [self._in_box(image, box) for box in check_boxes(boxes)]
+        return [replace(self._in_box(image, box), box=box) for box in check_boxes(boxes)]
+
+    def refine(self, image: np.ndarray, people: list[Detection]) -> list[Detection]:
+        """`people`, from several passes each. Those whom the quick search found, with no box, stay as they are."""
+        boxed = {place: seen for place, seen in enumerate(people) if isinstance(seen, Sighting)}
+        diagonals = {
+            place: math.dist(seen.box[:2], seen.box[2:]) for place, seen in boxed.items() if seen.box is not None
+        }
+        refined = list(people)
+        for rank, place in enumerate(sorted(diagonals, key=diagonals.__getitem__, reverse=True)):
+            refined[place] = self._second_opinion(image, boxed[place], with_ensemble=rank < _MOST_ENSEMBLES)
+        return refined
 
     def examine(self, image: np.ndarray, boxes: np.ndarray) -> list[tuple[Detection, float]]:
         """The best sighting in each of a finder's `boxes`, and its fit."""
-        sightings = [self._in_found_box(image, box) for box in boxes]
+        sightings = [replace(self._in_found_box(image, box), box=box) for box in boxes]
         return [(seen, _fit(seen, box, image)) for seen, box in zip(sightings, boxes)]
 
     def find(self, image: np.ndarray) -> np.ndarray:
@@ -154,7 +169,7 @@ class BlazePose(Detector, Finder):
         """One pass of the landmark network over `crop`, or over its mirror image."""
         return look(self._landmarks, image, crop, mirror)
 
-    def _refine(
+    def _settle(
         self, image: np.ndarray, seen: Sighting, merit: Callable[[Sighting], float], fully: bool = False
     ) -> Sighting:
         """Further passes, each on the crop that the last one asked for, while that does no harm."""
@@ -177,7 +192,7 @@ class BlazePose(Detector, Finder):
                 break
             if zoomed and crop.size > 2 * window.size:  # so large a person was seen in the whole image
                 continue
-            seen = self._refine(image, self.look(image, crop), lambda sighting: sighting.clarity)
+            seen = self._settle(image, self.look(image, crop), lambda sighting: sighting.clarity)
             least_clarity = _FAINT if allow_faint and score >= _SURE_PROPOSAL else _PLAIN
             if seen.presence >= _PRESENT and seen.clarity >= least_clarity:
                 _add_person(people, seen)
@@ -218,20 +233,32 @@ class BlazePose(Detector, Finder):
             tried.append(self.look(image, crop))
             if merit(tried[-1]) > _CLEAR:
                 break
-        return self._refine(image, max(tried, key=merit), merit)
+        return self._settle(image, max(tried, key=merit), merit)
 
     def _in_found_box(self, image: np.ndarray, box: np.ndarray) -> Sighting:
         merit = partial(_fit, box=box, image=image)
         whole, to_the_knees, to_the_hips = (_upright_crop(box, share) for share in _SHARES_IN_VIEW)
         window = whole._replace(size=_WINDOW_PER_CROP * whole.size)
         starts = [whole, *(proposal.crop for proposal in propose(self._finder, image, window, most=1))]
-        best = max((self._refine(image, self.look(image, crop), merit, fully=True) for crop in starts), key=merit)
+        best = max((self._settle(image, self.look(image, crop), merit, fully=True) for crop in starts), key=merit)
         if merit(best) > _SETTLING_FIT:
             return best
 
         turned = max((self.look(image, whole._replace(angle=angle)) for angle in _QUARTER_TURNS), key=merit)
         alone = _grey_outside(image, box)
-        tries = [(image, to_the_hips), (alone, whole), (alone, to_the_knees), (alone, to_the_hips)]
-        others = [self._refine(picture, self.look(picture, crop), merit) for picture, crop in tries]
-        other = max(self._refine(image, turned, merit), *others, key=merit)
+        others = [self._settle(image, seen, merit) for seen in (turned, self.look(image, to_the_hips))]
+        for crop in (whole, to_the_knees, to_the_hips):
+            others.append(replace(self._settle(alone, self.look(alone, crop), merit), isolated=True))
+        other = max(others, key=merit)
         return other if merit(other) > merit(best) + _CLEAR_GAIN else best
+
+    def _second_opinion(self, image: np.ndarray, seen: Sighting, with_ensemble: bool) -> Sighting:
+        assert seen.box is not None
+        merit = partial(_fit, box=seen.box, image=image)
+        one_pass = partial(self.look, _grey_outside(image, seen.box) if seen.isolated else image)
+        if with_ensemble:
+            turns = [_upright_crop(seen.box)._replace(angle=angle) for angle in (0, *_QUARTER_TURNS)]
+            merged = ensemble(one_pass, [seen.crop, *turns], merit)
+        else:
+            merged = merge([seen, one_pass(seen.crop, True)])
+        return replace(merged, confidence=seen.confidence) if merit(merged) >= _ENSEMBLE_FIT * merit(seen) else seen

@@ -70,7 +70,7 @@ def _to_pose(metres: np.ndarray) -> np.ndarray:
     joints["spine"] = (joints["pelvis"] + joints["thorax"]) / 2
     return np.stack([joints[name] for name in JOINTS]) - joints["pelvis"]
 
-# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #bffe67ce
+# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #ece86a7d
 _SETTLED_SHIFT = 0.06  # of the crop's side
 _SETTLED_LOG_SCALE = 0.2
 _SETTLED_TURN = 0.3  # radians
@@ -83,6 +83,8 @@ class Sighting(Detection):
     next_crop: Crop  # from the network's alignment points
     presence: float  # its belief that the crop holds a person
     clarity: float  # presence times the mean height of the maps' peaks
+    box: np.ndarray | None = None  # in which the person was sought, if in any
+    isolated: bool = False  # whether everything outside that box was painted over
 
     @property
     def settled(self) -> bool:

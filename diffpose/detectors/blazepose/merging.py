@@ -39,7 +39,7 @@ def mean_crop(crops: Sequence[Crop], weights: np.ndarray) -> Crop:
     x, y, size, sin, cos = np.average(rows, axis=0, weights=weights).tolist()
     return Crop(x, y, size, math.atan2(sin, cos))
 
-# %% ../../../nbs/api/detectors/blazepose/merging.ipynb #90cc5783
+# %% ../../../nbs/api/detectors/blazepose/merging.ipynb #2c91355b
 _LEAST_WEIGHT = 1e-6
 
 
@@ -64,6 +64,7 @@ def merge(
         return torch.tensordot(torch.from_numpy(weights).float(), torch.stack(values).float(), 1)
 
     heatmaps = mean([heatmaps_in(seen, crop) for seen in sightings])
+    presence = float(weights @ [seen.presence for seen in sightings])
     keypoints = _agreed_keypoints(np.stack([seen.keypoints.numpy() for seen in sightings]), weights, NEAR * crop.size)
     guesses = [seen.crop.to_camera(seen.guess) for seen in sightings if seen.guess is not None]
     return Sighting(
@@ -73,7 +74,8 @@ def merge(
         scores=mean([seen.scores for seen in sightings]),
         guess=turn(mean(guesses), "z", torch.tensor(-crop.angle)),
         confidence=sightings[0].confidence,
+        passes=tuple(sightings),
         next_crop=mean_crop([seen.next_crop for seen in sightings], weights),
-        presence=float(weights @ [seen.presence for seen in sightings]),
-        clarity=float(weights @ [seen.clarity for seen in sightings]),
+        presence=presence,
+        clarity=presence * float(heatmaps.amax((1, 2)).mean()),
     )
