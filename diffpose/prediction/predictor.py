@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['liftable', 'Predictor']
 
-# %% ../../nbs/api/prediction/predictor.ipynb #64e3cf0c
+# %% ../../nbs/api/prediction/predictor.ipynb #cab75212
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -23,6 +23,7 @@ from ..model.model import DiffPose, check_request
 from ..observation import Observation
 from .drawing import check_height, draw_people, shipped_model
 from .person import Frame, Person
+from .pooling import pooled_people
 from .tracking import Tracker
 from ..skeleton import UNION
 from ..support.errors import InputError
@@ -82,7 +83,7 @@ def _with_candidates(observation: Observation, stretch: Tensor, peak: bool) -> O
 # %% ../../nbs/api/prediction/predictor.ipynb #f3a4d2ee
 _FEW_HYPOTHESES = 1000
 
-# %% ../../nbs/api/prediction/predictor.ipynb #1df9a65f
+# %% ../../nbs/api/prediction/predictor.ipynb #23cdd558
 _SHORTEST_LENS = 0.1  # of the picture's longer side, which then spans 157°
 
 
@@ -177,5 +178,7 @@ class Predictor:
         if self._boxes is not None:
             check_inside(self._boxes, image)
         with torch_threads(self.threads()):
-            detections = self.matching_detector().detect(image, self._boxes)
-            return Frame(self.people(liftable(enumerate(detections)), camera), name, image).labelled()
+            detector = self.matching_detector()
+            detections = liftable(enumerate(detector.refine(image, detector.detect(image, self._boxes))))
+            people = pooled_people(detections, self.n, lambda found, n: replace(self, n=n).people(found, camera))
+            return Frame(people, name, image).labelled()
