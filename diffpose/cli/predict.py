@@ -49,8 +49,8 @@ def _parse_intrinsics(text: str) -> list[float]:
         raise InputError(f"Intrinsics are fx,fy,cx,cy in pixels, not {text!r}.") from None
     return [fx, fy, cx, cy]
 
-# %% ../../nbs/api/cli/predict.ipynb #5c7119e2
-def _input_files(paths: Sequence[Path], are_sequences: bool) -> tuple[list[Path], int]:
+# %% ../../nbs/api/cli/predict.ipynb #35182868
+def _input_files(paths: Sequence[Path]) -> tuple[list[Path], int]:
     """The inputs that `paths` stand for, each once, and the number of folders that hold none."""
     from diffpose.io.folders import files_in, say_left_out
     from diffpose.io.provenance import is_result
@@ -60,7 +60,7 @@ def _input_files(paths: Sequence[Path], are_sequences: bool) -> tuple[list[Path]
     results = []
     empty_folders = 0
     for path in map(locate, paths):
-        if path.is_dir() and not are_sequences:
+        if path.is_dir():
             try:
                 for file in files_in(path):
                     files.setdefault(file.resolve(), file)
@@ -100,7 +100,7 @@ def _load_model(path: str, detector: "Detector | str | None") -> "DiffPose | Non
     name = getattr(detector, "name", None)
     return load(path, detector=name if name in HRNETS else HRNETS[0]) if path else None
 
-# %% ../../nbs/api/cli/predict.ipynb #620ccd01
+# %% ../../nbs/api/cli/predict.ipynb #f2526422
 def predict(
     inputs: Annotated[list[Path], Argument(help="Photos, videos, keypoint files, or folders of them.")],
     out: Annotated[
@@ -150,7 +150,7 @@ def predict(
     motion = MotionOptions(fps, start, end, main_only)
     if smoothing is not None:
         motion = replace(motion, smoothing=smoothing)
-    files, empty_folders = _input_files(inputs, are_sequences=fps is not None)
+    files, empty_folders = _input_files(inputs)
     chosen_detector = _load_detector(detector, hrnet, blazepose)
     predictor = Predictor(
         boxes,
@@ -164,12 +164,12 @@ def predict(
     )
     needs_detector = any(file.is_file() and kind_of(file) in ("photo", "video") for file in files)
     with torch_threads(predictor.threads()) if needs_detector else nullcontext():
-        written, failures = predict_files(files, Request(predictor, options, motion), outputs)
-    if len(files) > 1 and written:
+        written, count, failures = predict_files(files, Request(predictor, options, motion), outputs)
+    if count > 1 and written:
         written = [folder]
     for path in written:
         typer.echo(os.fsencode(path))
-    if failures and len(files) > 1:
-        typer.echo(f"{failures} of {len(files)} inputs failed.", err=True)
+    if failures and count > 1:
+        typer.echo(f"{failures} of {count} inputs failed.", err=True)
     if failures or empty_folders:
         raise typer.Exit(1)

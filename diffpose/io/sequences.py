@@ -44,7 +44,7 @@ def time_range(start: float | None, end: float | None) -> tuple[float, float]:
         raise InputError(f"end must come after start, but the range is from {low:g} to {high:g} seconds.")
     return low - _ROUNDING_SECONDS, high - _ROUNDING_SECONDS
 
-# %% ../../nbs/api/io/sequences.ipynb #c2832ba6
+# %% ../../nbs/api/io/sequences.ipynb #cebdab84
 def _of_one_size(frames: Iterable[tuple[object, VideoFrame]]) -> Iterator[VideoFrame]:
     """`frames` without their names, up to one whose size differs."""
     size = None
@@ -59,7 +59,7 @@ def _of_one_size(frames: Iterable[tuple[object, VideoFrame]]) -> Iterator[VideoF
 
 
 def _folder_frames(folder: Path, fps: float | None, low: float, high: float) -> Iterator[tuple[Path, VideoFrame]]:
-    files = files_in(folder)
+    files = files_in(folder, quietly=True)
     for file in files:
         if kind_of(file) != "photo":
             raise InputError(f"{folder}: a folder of frames holds only pictures, and {file.name} is not one.")

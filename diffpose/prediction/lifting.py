@@ -24,7 +24,7 @@ from .person import Person
 from ..support.errors import InputError, reading
 from ..support.progress import say
 
-# %% ../../nbs/api/prediction/lifting.ipynb #6c558055
+# %% ../../nbs/api/prediction/lifting.ipynb #c2957245
 def keypoint_model(model: DiffPose | None) -> DiffPose:
     """`model` if it lifts keypoints, and by default the shipped one."""
     if model and "keypoints" not in model.sources:
@@ -60,13 +60,14 @@ def lift_standardised(
     seed: int,
     camera: Camera | None = None,
     height: float | None = None,
+    same_noise: bool = False,  # for everyone, as over the frames of a sequence
 ) -> list[Person]:
     """A `Person` for each of a batch."""
     pixels = torch.from_numpy(points)
     confidences = torch.from_numpy(scores)
     seen = pixels if camera is None else face_people(pixels, confidences, camera.intrinsics)
     observation = Observation(keypoint_candidates(seen, confidences), source="keypoints")
-    return draw_people(model, observation, pixels, confidences, n, seed, camera, height)
+    return draw_people(model, observation, pixels, confidences, n, seed, camera, height, same_noise)
 
 # %% ../../nbs/api/prediction/lifting.ipynb #fa536c4a
 def _as_arrays(

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-# %% ../../nbs/api/support/progress.ipynb #e34cceb2
+# %% ../../nbs/api/support/progress.ipynb #23ebf604
 class _Console:
     """Standard error, and under papermill the terminal too."""
 
@@ -29,6 +29,7 @@ class _Console:
 
 
 _CONSOLE: Any = _Console()
+_DELAY_SECONDS = 1
 
 
 def say(message: object) -> None:
@@ -41,8 +42,16 @@ def report(file: object, error: Exception) -> None:
     say(error if str(error).startswith(str(file)) else f"{file}: {error}")
 
 
+class _Bar(tqdm):
+    """A message redraws all bars. One that is not due yet would then never be cleared."""
+
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        if self.format_dict["elapsed"] >= _DELAY_SECONDS:
+            super().refresh(*arguments, **options)
+
+
 def progress(items: Iterable[Any] | None, label: str, disable: bool = False, **options: Any) -> tqdm:
     """A tqdm bar that appears once the work has taken a second."""
     if disable:  # otherwise tqdm's own TQDM_DISABLE decides
         options["disable"] = True
-    return tqdm(items, desc=label, file=_CONSOLE, delay=1, mininterval=1, ncols=100, **options)
+    return _Bar(items, desc=label, file=_CONSOLE, delay=_DELAY_SECONDS, mininterval=1, ncols=100, **options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KEYPOINT_SUFFIXES', 'MAX_BYTES', 'split_number', 'read_records', 'Keypoints', 'array_keypoints', 'read_keypoints']
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #a70dc9ee
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #b1c03bc0
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import array_records, read_numpy
+from .arrays import array_records, frame_records, read_numpy
 from .conventions import Standardised, standardise
 from .deeplabcut import read_deeplabcut
 from .json_results import read_json
@@ -36,7 +36,7 @@ def split_number(name: str) -> tuple[str, int | None]:
     match = _NUMBERED.fullmatch(stem)
     return (f"{match[1]}#{match[3] or ''}", int(match[2])) if match else (stem, None)
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #c130884d
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #e01f58ad
 _READERS = {".json": read_json, ".csv": read_deeplabcut, ".npy": read_numpy, ".npz": read_numpy}
 KEYPOINT_SUFFIXES = frozenset(_READERS)
 MAX_BYTES = 2**30
@@ -73,6 +73,12 @@ def _report_unused(path: Path, records: list[Record]) -> None:
             return
 
 
+def _check_shapes(records: list[Record]) -> None:
+    shapes = sorted({record.table.shape for record in records if record.table is not None})
+    if len(shapes) > 1:
+        raise ValueError(f"its people have different numbers of keypoints or columns: {shapes}")
+
+
 def read_records(path: Path, by_name: bool = True) -> list[Record]:
     """The entries of one file. Unless `by_name` is off, joints that it names are put in the order of `UNION`."""
     with reading(path, "keypoints"):
@@ -85,9 +91,7 @@ def read_records(path: Path, by_name: bool = True) -> list[Record]:
             records = [record._replace(names=()) for record in records]
         _report_unused(path, records)
         records = [_by_name(record) for record in records]
-        shapes = sorted({record.table.shape for record in records if record.table is not None})
-        if len(shapes) > 1:
-            raise ValueError(f"its people have different numbers of keypoints or columns: {shapes}")
+        _check_shapes(records)
     return _numbered(records, os.fsencode(path.name).decode(errors="replace"))
 
 # %% ../../../nbs/api/io/keypoints/reading.ipynb #60c87a46
@@ -107,7 +111,7 @@ def _identities(pictures: list[list[Record]]) -> list[list[int]]:
         identities.append(own if len(set(own)) == len(own) else list(range(len(own))))
     return identities
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #09da1c09
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #0fc79652
 class Keypoints(NamedTuple):
     """The people of one picture, ready to lift."""
 
@@ -140,7 +144,7 @@ def _standardised(records: list[Record], example: Record, options: KeypointOptio
     return standardise(table, scores, options, names=example.names, sizes=sizes, usually_scores=example.usually_scores)
 
 
-def _pictures(label: str, records: list[Record], options: KeypointOptions) -> list[Keypoints]:
+def _pictures(label: str, records: list[Record], options: KeypointOptions, is_motion: bool) -> list[Keypoints]:
     """The people among `records`, by picture. `label` names their file in messages."""
     example = next((record for record in records if record.table is not None), None)
     if example is None:
@@ -150,7 +154,8 @@ def _pictures(label: str, records: list[Record], options: KeypointOptions) -> li
     except InputError as error:
         raise InputError(f"{label}: {error}") from error
     liftable = is_liftable(points)
-    if left_out := np.flatnonzero(~liftable).tolist():
+    left_out = np.flatnonzero(~liftable).tolist()
+    if left_out and not (is_motion and liftable.any()):
         which = ", ".join(map(str, left_out[:10])) + (", …" if len(left_out) > 10 else "")
         doubts.append(
             f"left out {len(left_out)} of {len(records)} entries, with under {MIN_JOINTS} known joints: {which}"
@@ -171,7 +176,7 @@ def _pictures(label: str, records: list[Record], options: KeypointOptions) -> li
             found.append(Keypoints(source, frame, who, points[kept], scores[kept], size, is_tracked))
     return found
 
-# %% ../../../nbs/api/io/keypoints/reading.ipynb #ee360c28
+# %% ../../../nbs/api/io/keypoints/reading.ipynb #185f53d0
 def _sequence_key(path: Path, records: list[Record]) -> object:
     """What the files of one sequence have in common."""
     pictures = {(record.picture, record.frame) for record in records}
@@ -209,18 +214,19 @@ def _sequences(paths: Sequence[Path], by_name: bool) -> Iterator[tuple[list[Path
 
 
 def array_keypoints(array: Any, options: KeypointOptions) -> list[Keypoints]:
-    """Everyone in an array `(frames, [people,] joints, columns)`, read as a file of it would be."""
+    """Everyone in a motion `(frames, [people,] joints, columns)`, as an array or a list of frames."""
     with reading("keypoints", "an array of numbers"):
-        records = list(array_records(as_floats(array)))
-    return _pictures("keypoints", _numbered(records, "keypoints"), options)
+        records = list(frame_records(array) if isinstance(array, list | tuple) else array_records(as_floats(array)))
+        _check_shapes(records)
+    return _pictures("keypoints", _numbered(records, "keypoints"), options, is_motion=True)
 
 
-def read_keypoints(paths: Sequence[Path], options: KeypointOptions) -> Iterator[Keypoints]:
+def read_keypoints(paths: Sequence[Path], options: KeypointOptions, is_motion: bool = False) -> Iterator[Keypoints]:
     """Everyone in `paths` who can be lifted, by picture. What fails is reported, or raised if it is all of them."""
     for files, records in _sequences(paths, by_name=options.layout is None):
         label = str(files[0]) if len(files) == 1 else f"{files[0]} to {files[-1].name}"
         try:
-            yield from _pictures(label, records, options)
+            yield from _pictures(label, records, options, is_motion)
         except InputError as error:
             if len(files) == len(paths):
                 raise

@@ -20,9 +20,10 @@ from .evidence import Evidence, Keyframe, forget, match_sides, repair_sides, sum
 from ..person import Person, spread_around
 from ..track import Track
 
-# %% ../../../nbs/api/prediction/motion/estimate.ipynb #4749b12c
+# %% ../../../nbs/api/prediction/motion/estimate.ipynb #c192644f
 LONGEST_GAP = 0.5  # seconds
 _SKIPPED_SECONDS = 0.1
+_DECIMALS = 6  # of a gap, so that rounding does not decide about one that is just at a limit
 
 
 def _neighbours(keyframe_times: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +36,7 @@ def _neighbours(keyframe_times: np.ndarray, times: np.ndarray) -> tuple[np.ndarr
 def _is_covered(keyframe_times: np.ndarray, times: np.ndarray) -> np.ndarray:
     before, after = _neighbours(keyframe_times, times)
     padded = np.append(keyframe_times, np.nan)  # for times outside the keyframes', at either end
-    return padded[after] - padded[before] <= LONGEST_GAP
+    return (padded[after] - padded[before]).round(_DECIMALS) <= LONGEST_GAP
 
 
 def _interpolated(
@@ -45,7 +46,7 @@ def _interpolated(
     gaps = keyframe_times[after] - keyframe_times[before]
     shares = (times - keyframe_times[before]) / gaps.clip(1e-9)
     between = keypoints[before] + shares[:, None, None] * (keypoints[after] - keypoints[before])
-    least = np.minimum(scores[before], scores[after]) * (gaps <= _SKIPPED_SECONDS)[:, None]
+    least = np.minimum(scores[before], scores[after]) * (gaps.round(_DECIMALS) <= _SKIPPED_SECONDS)[:, None]
     return torch.from_numpy(between).float(), torch.from_numpy(least).float()
 
 # %% ../../../nbs/api/prediction/motion/estimate.ipynb #f2f9ba71

@@ -14,9 +14,11 @@ from scipy.optimize import linear_sum_assignment
 
 from ..tracking import MEMORY_SECONDS
 
-# %% ../../../nbs/api/prediction/motion/identities.ipynb #1b38574c
-_MAX_COST = 0.5  # of a person's size, from one frame to the next
-_COST_PER_SECOND = 2.0  # what is added to that for a gap
+# %% ../../../nbs/api/prediction/motion/identities.ipynb #f5660af5
+_REACH = 0.5  # of a person's size, from one frame to the next
+_REACH_PER_SECOND = 2.0  # what is added to that for a gap
+_ABSENCE_COST = 0.2  # per second
+_NO_MATCH = 100.0
 _VELOCITY_SECONDS = 0.3  # the time constant of its running mean
 
 
@@ -31,11 +33,13 @@ class _Last(NamedTuple):
         return misses[np.isfinite(misses[:, 0])]
 
     def cost(self, points: np.ndarray, time: float) -> float:
-        """Below 1 for what may be the same person."""
+        """`_NO_MATCH` for what cannot be the same person."""
         distances = np.linalg.norm(self.misses(points, time), axis=1)
-        size = (np.nanmax(self.points, 0) - np.nanmin(self.points, 0)).max()
-        allowed = size * (_MAX_COST + _COST_PER_SECOND * (time - self.time))
-        return min(float(np.median(distances) / allowed), 1.0) if len(distances) else 1.0
+        if not len(distances):
+            return _NO_MATCH
+        distance = float(np.median(distances) / (np.nanmax(self.points, 0) - np.nanmin(self.points, 0)).max())
+        seconds = time - self.time
+        return distance + _ABSENCE_COST * seconds if distance < _REACH + _REACH_PER_SECOND * seconds else _NO_MATCH
 
 
 class KeypointTracker:
@@ -50,7 +54,8 @@ class KeypointTracker:
         self._last = {identity: last for identity, last in self._last.items() if time - last.time <= MEMORY_SECONDS}
         known = list(self._last)
         costs = np.array([[last.cost(points, time) for last in self._last.values()] for points in people])
-        matches = {row: known[column] for row, column in zip(*linear_sum_assignment(costs)) if costs[row, column] < 1}
+        pairs = zip(*linear_sum_assignment(costs))
+        matches = {row: known[column] for row, column in pairs if costs[row, column] < _NO_MATCH}
         identities = [matches[row] if row in matches else next(self._identities) for row in range(len(people))]
         for identity, points in zip(identities, people):
             velocity = np.zeros(2)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stream_motion']
 
-# %% ../../../nbs/api/prediction/motion/streaming.ipynb #9110b791
+# %% ../../../nbs/api/prediction/motion/streaming.ipynb #67e78376
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -13,9 +13,10 @@ from itertools import groupby
 
 import numpy as np
 
+from ...io.sequences import until_error
 from .clips import gather
 from .estimate import Subject
-from .moments import Moment, until_error
+from .moments import Moment
 from ..person import Frame, Person
 from ..request import MotionOptions
 from ..tracking import MEMORY_SECONDS
