@@ -17,6 +17,8 @@ from diffpose.support.errors import InputError
 from diffpose.training.runs import SHIPPED
 
 TRUTH = turn(standing_pose(), "y", torch.tensor(0.5))
+SHOULDERS = slice(5, 7)  # of COCO's joints
+ARMS = slice(7, 11)
 
 
 def keypoints(layout="coco17"):
@@ -35,7 +37,7 @@ def test_every_layout_finds_the_pose(layout):
 
 @given(st.floats(1e-3, 1e3), st.floats(-1e4, 1e4))
 def test_scale_and_position_do_not_matter(scale, shift):
-    moved = diffpose.lift(scale * keypoints().astype(float) + shift, n=5)
+    moved = diffpose.lift(scale * keypoints().astype(float) + shift, n=5, image_size=(1, 1))
     torch.testing.assert_close(moved.hypotheses, diffpose.lift(keypoints(), n=5).hypotheses, atol=0.1, rtol=0)
 
 
@@ -107,7 +109,7 @@ def test_a_third_column_is_a_score_or_a_depth():
         diffpose.lift(in_metres)
 
 
-@pytest.mark.parametrize("size", [(1920, 1080), (720, 1280)])
+@pytest.mark.parametrize("size", [(1920, 1080), (720, 1280), (1000, 800)])
 def test_normalised_coordinates_need_the_size(size):
     with pytest.raises(InputError, match="image_size"):
         diffpose.lift(keypoints() / size)
@@ -121,8 +123,29 @@ def test_y_up_is_told_from_a_handstand(capsys):
         diffpose.lift(flipped)
     assert same_hypotheses(diffpose.lift(flipped, n=5, y_axis="up"), diffpose.lift(keypoints(), n=5))
     assert diffpose.lift(flipped, y_axis="down").pose[10, 1] > 500
-    assert diffpose.lift(800 - keypoints()).pose[10, 1] > 500
+    handstand = 800 - keypoints()
+    handstand[ARMS, 1] = 2 * handstand[SHOULDERS, 1].mean() - handstand[ARMS, 1]
+    assert diffpose.lift(handstand).pose[10, 1] > 500
     assert "upside down" in capsys.readouterr().err
+
+
+def test_y_up_is_asked_about_from_behind_too():
+    with pytest.raises(InputError, match="y_axis"):
+        diffpose.lift(800 - keypoints())
+    assert diffpose.lift(800 - keypoints(), y_axis="down").pose[10, 1] > 500
+
+
+@pytest.mark.parametrize("layout", ["coco17", "h36m17", "body25", "body25b"])
+@pytest.mark.parametrize(
+    "parts", [("nose", "eye", "ear", "head", "thorax", "shoulder", "elbow"), ("pelvis", "hip", "knee", "ankle")]
+)
+def test_part_of_a_body_is_read_rightly_or_refused(layout, parts):
+    is_seen = np.array([name.endswith(parts) for name in LAYOUTS[layout]])
+    expected = diffpose.lift(keypoints(layout), is_seen, layout, n=1)
+    try:
+        assert same_hypotheses(diffpose.lift(keypoints(layout), is_seen, n=1), expected)
+    except InputError as error:
+        assert layout == "h36m17" and "Set the layout" in str(error)
 
 
 @pytest.mark.parametrize(("real", "stated"), [("h36m17", "coco17"), ("body25b", "body25"), ("body25", "body25b")])

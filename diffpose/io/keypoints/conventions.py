@@ -71,37 +71,32 @@ def _normalised_from(points: np.ndarray, scores: np.ndarray) -> int | None:
         return None
     return -1 if sure.min() < _MIN_FROM_ZERO else 0
 
-# %% ../../../nbs/api/io/keypoints/conventions.ipynb #552b4c6e
-_TORSO = indices(("left_shoulder", "right_shoulder", "left_hip", "right_hip"), UNION)
-_SHOULDERS_PER_TRUNK = (0.5, 0.9)
+# %% ../../../nbs/api/io/keypoints/conventions.ipynb #2e2ecdad
 _MAX_BODY_MM = 1 / 500  # per extent: points whose links need a larger scale are no body
 
 
-def _may_be_squashed(points: np.ndarray) -> bool:
-    left_shoulder, right_shoulder, left_hip, right_hip = points[:, _TORSO].swapaxes(0, 1)
-    width = np.linalg.norm(left_shoulder - right_shoulder, axis=-1)
-    trunk = np.linalg.norm(left_shoulder + right_shoulder - left_hip - right_hip, axis=-1) / 2
+def _is_body(points: np.ndarray) -> bool:
     extent = (np.fmax.reduce(points, 1) - np.fmin.reduce(points, 1)).max(-1)
-    is_body = median_ratio(needed_scale(points), extent) < _MAX_BODY_MM
-    return is_body and not _SHOULDERS_PER_TRUNK[0] < median_ratio(width, trunk) < _SHOULDERS_PER_TRUNK[1]
+    return median_ratio(needed_scale(points), extent) < _MAX_BODY_MM
 
-# %% ../../../nbs/api/io/keypoints/conventions.ipynb #639917a1
-_LEVELS = [indices((f"left_{part}", f"right_{part}"), UNION) for part in ("shoulder", "hip", "knee")]
+# %% ../../../nbs/api/io/keypoints/conventions.ipynb #026a1f80
+_LEVELS = [indices((f"left_{part}", f"right_{part}"), UNION) for part in ("shoulder", "hip", "knee", "elbow")]
 _NEARLY_ALL = 0.9
 _BODY_MM_PER_TRUNK = 200  # a trunk that seems shorter points at the camera, or belongs to no body
 
 
 def _upside_down(points: np.ndarray) -> tuple[bool, bool]:
-    """Whether nearly everyone is upside down, and if so whether most face the camera."""
+    """Whether nearly everyone is upside down, and if so whether most face the camera with their arms overhead."""
     pairs = points[:, _LEVELS]
-    shoulders, hips, knees = ((np.fmin.reduce(pairs, 2) + np.fmax.reduce(pairs, 2)) / 2).swapaxes(0, 1)
+    shoulders, hips, knees, elbows = ((np.fmin.reduce(pairs, 2) + np.fmax.reduce(pairs, 2)) / 2).swapaxes(0, 1)
     sideways, downwards = (shoulders - hips).T
     inverted = (downwards > abs(sideways)) & ~(knees[:, 1] > shoulders[:, 1])
     if not inverted.sum() > _NEARLY_ALL * np.isfinite(downwards).sum():
         return False, False
     inverted &= downwards > _BODY_MM_PER_TRUNK * needed_scale(points)
     left_x, right_x = pairs[inverted, 0, :, 0].T
-    return bool(inverted.any()), bool((left_x < right_x).sum() > len(left_x) / 2)
+    is_handstand = (left_x < right_x) & (elbows[inverted, 1] > shoulders[inverted, 1])
+    return bool(inverted.any()), bool(is_handstand.sum() > len(is_handstand) / 2)
 
 
 def _flip_y(points: np.ndarray, heights: np.ndarray) -> np.ndarray:
@@ -111,7 +106,7 @@ def _flip_y(points: np.ndarray, heights: np.ndarray) -> np.ndarray:
     heights = np.where(np.isnan(heights), top_plus_bottom, heights)
     return np.stack([points[..., 0], heights[:, None] - y], -1)
 
-# %% ../../../nbs/api/io/keypoints/conventions.ipynb #1488419c
+# %% ../../../nbs/api/io/keypoints/conventions.ipynb #e83206ba
 class Standardised(NamedTuple):
     """Keypoints as the model takes them."""
 
@@ -133,7 +128,7 @@ def _in_pixels(found: Standardised, sizes: np.ndarray, any_scale: bool) -> Stand
         return found
     if not np.isnan(sizes).any():
         return found._replace(points=(found.points - low) / (1 - low) * sizes[:, None])
-    if not any_scale or (low == 0 and _may_be_squashed(found.points)):
+    if not any_scale or (low == 0 and _is_body(found.points)):
         raise InputError(f"The coordinates are normalised, which squashes a body. {_GIVE_SIZE}")
     if low == 0:
         found.doubts.append(f"The coordinates may be normalised, which squashes a body. {_GIVE_SIZE}")
@@ -144,11 +139,11 @@ def _with_y_down(found: Standardised, y_axis: str | None, heights: np.ndarray) -
     if y_axis == "up":
         return found._replace(points=_flip_y(found.points, heights))
     if y_axis is None:
-        upside_down, facing = _upside_down(found.points)
+        upside_down, is_handstand = _upside_down(found.points)
         doubt = (
             "Everyone is upside down. Set y_axis (--y-axis) to up if y grows upwards, or to down if they really are."
         )
-        if upside_down and not facing:
+        if upside_down and not is_handstand:
             raise InputError(doubt)
         if upside_down:
             found.doubts.append(doubt)

@@ -91,17 +91,18 @@ def median_ratio(numerators: np.ndarray, denominators: np.ndarray) -> float:
     defined = np.isfinite(numerators) & (denominators > 0)
     return float(np.median(numerators[defined] / denominators[defined])) if defined.any() else np.nan
 
-# %% ../../../nbs/api/io/keypoints/layouts.ipynb #f7d4ce82
+# %% ../../../nbs/api/io/keypoints/layouts.ipynb #d3753ade
 CLEARLY_BETTER = 1.5  # the ratio of needed scales that chooses a layout
+_FAR_BETTER = 2.25  # and one that needs no second opinion
 
 
-def _by_scale(bodies: dict[str, np.ndarray]) -> str | None:
+def _by_scale(bodies: dict[str, np.ndarray], factor: float = CLEARLY_BETTER) -> str | None:
     """Which of two readings of the same keypoints needs clearly the smaller scale."""
     first, second = bodies
     ratio = median_ratio(needed_scale(bodies[first]), needed_scale(bodies[second]))
-    if ratio > CLEARLY_BETTER:
+    if ratio > factor:
         return second
-    return first if ratio < 1 / CLEARLY_BETTER else None
+    return first if ratio < 1 / factor else None
 
 # %% ../../../nbs/api/io/keypoints/layouts.ipynb #84a6e5ac
 _TRUNK = indices(("pelvis", "left_hip", "right_hip", "spine", "thorax"), UNION)
@@ -121,7 +122,29 @@ def _by_trunk(bodies: dict[str, np.ndarray]) -> str | None:
         return without_pelvis
     return with_pelvis if ratio < _IN_PLACE else None
 
-# %% ../../../nbs/api/io/keypoints/layouts.ipynb #21e5662c
+# %% ../../../nbs/api/io/keypoints/layouts.ipynb #d81e516a
+_NOSE, *_SHOULDERS = indices(("nose", "left_shoulder", "right_shoulder"), UNION)
+_CLEARLY_FEWER = 2  # pieces
+
+
+def _pieces(points: np.ndarray) -> int:
+    """How many connected parts the joints form that most of `points` `(B, 21, 2)` have."""
+    from scipy.sparse.csgraph import connected_components  # slow to import, and seldom needed
+
+    is_known = np.isfinite(points[..., 0]).mean(0) >= 0.5
+    links = np.zeros((len(UNION), len(UNION)), bool)
+    links[_STARTS, _ENDS] = True
+    links[_NOSE, _SHOULDERS] = True  # COCO has no neck
+    return connected_components(links[is_known][:, is_known], directed=False)[0]
+
+
+def _by_pieces(bodies: dict[str, np.ndarray]) -> str | None:
+    """Which of two readings of the same keypoints leaves clearly fewer pieces."""
+    pieces = {name: _pieces(points) for name, points in bodies.items()}
+    fewer, more = sorted(pieces, key=pieces.__getitem__)
+    return fewer if pieces[more] - pieces[fewer] >= _CLEARLY_FEWER else None
+
+# %% ../../../nbs/api/io/keypoints/layouts.ipynb #5a76e42c
 def layouts_with(count: int, stated: str | None = None) -> list[str]:
     """The layouts that have `count` joints. There must be one, and `stated` must be among them."""
     fitting = [name for name, joints in LAYOUTS.items() if len(joints) == count]
@@ -131,6 +154,12 @@ def layouts_with(count: int, stated: str | None = None) -> list[str]:
     if not fitting:
         raise InputError(f"There are {count} keypoints a person, unlike any layout: {', '.join(LAYOUTS)}.")
     return fitting
+
+
+def _is_surely(layout: str, bodies: dict[str, np.ndarray]) -> bool:
+    if _by_scale(bodies, _FAR_BETTER) == layout:
+        return True
+    return _by_scale(bodies) == layout and layout in (_by_trunk(bodies), _by_pieces(bodies))
 
 
 def choose_layout(points: np.ndarray, stated: str | None = None) -> tuple[str, str | None]:
@@ -146,8 +175,8 @@ def choose_layout(points: np.ndarray, stated: str | None = None) -> tuple[str, s
                 f"These keypoints make a body as {by_scale}, not as {stated}. Set the layout to {by_scale}."
             )
         return stated, None
-    chosen = by_scale or _by_trunk(bodies)
-    if chosen == "h36m17" and not by_scale:
+    chosen = by_scale or _by_trunk(bodies) or _by_pieces(bodies)
+    if chosen == "h36m17" and not _is_surely(chosen, bodies):
         raise InputError(
             "The 17 joints look like Human3.6M's, but could be COCO's. Set the layout to h36m17 or coco17."
         )
