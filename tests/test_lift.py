@@ -109,7 +109,7 @@ def test_a_third_column_is_a_score_or_a_depth():
         diffpose.lift(in_metres)
 
 
-@pytest.mark.parametrize("size", [(1920, 1080), (720, 1280), (1000, 800)])
+@pytest.mark.parametrize("size", [(1920, 1080), (720, 1280), (800, 1000)])
 def test_normalised_coordinates_need_the_size(size):
     with pytest.raises(InputError, match="image_size"):
         diffpose.lift(keypoints() / size)

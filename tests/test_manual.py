@@ -4,7 +4,9 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import nbformat
 import numpy as np
@@ -24,14 +26,16 @@ from diffpose.detectors.hrnet import build_network
 from diffpose.evaluation import evaluate, methods
 from diffpose.evaluation.ablations import sweeps
 from diffpose.evaluation.methods import score_method
+from diffpose.geometry import standing_pose, with_face
 from diffpose.model.model import EMBEDDINGS, DiffPose
 from diffpose.prediction.videos import video_writer
+from diffpose.skeleton import LAYOUTS, UNION, indices
 from diffpose.speed.straightforward import Straightforward
 from diffpose.training.loop import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_THEIR_OWN_TEST = {"README", "architecture", "formats", "licensed-data", "model-card", "photos", "reproducing"}
-WITH_THEIR_OWN_TEST |= {"results", "rivals", "speed", "training"}
+WITH_THEIR_OWN_TEST |= {"results", "rivals", "speed", "training", "video"}
 NARROW = "width=32, batch_size=2, draws=2, calibrate=false"
 SMALL = {  # what makes each notebook quick
     "train": {"steps": 1, "changes": NARROW},
@@ -87,6 +91,16 @@ def in_a_scratch_folder_with_short_logs(home, monkeypatch):
     monkeypatch.setattr("diffpose.training.loop._LOG_FRAMES", 4)  # or validation outweighs these runs of one step
 
 
+def standing_keypoints(layout):
+    return (with_face(standing_pose())[indices(LAYOUTS[layout], UNION), :2] / 2 + 500).numpy()
+
+
+def write_openpose_frame(home, number):
+    table = np.c_[standing_keypoints("body25") / (1920, 1080), np.ones(25)]
+    people = [{"pose_keypoints_2d": table.ravel().tolist()}]
+    (home / f"openpose_output/walk_{number:012}_keypoints.json").write_text(json.dumps({"people": people}))
+
+
 @pytest.fixture
 def pictures(home):
     (home / "holiday").mkdir()
@@ -94,10 +108,27 @@ def pictures(home):
         Image.fromarray(astronaut()).save(path)
     with video_writer(home / "walk.mp4") as add:
         for frame in range(3):
-            add(frame / 30, astronaut())
+            add(frame / 10, astronaut())
     (home / "openpose_output").mkdir()
-    person = {"pose_keypoints_2d": np.random.default_rng(0).uniform(0.1, 0.9, 75).tolist()}
-    (home / "openpose_output/walk_000000000007_keypoints.json").write_text(json.dumps({"people": [person]}))
+    write_openpose_frame(home, 7)
+
+
+@pytest.fixture
+def sequences(home, pictures):
+    """Two frames, as pictures and as keypoints."""
+    (home / "frames").mkdir()
+    for number in range(2):
+        shutil.copy("photo.jpg", f"frames/{number}.jpg")
+    write_openpose_frame(home, 8)
+    np.save("keypoints.npy", [standing_keypoints("coco17")] * 2)
+
+
+@pytest.fixture
+def opencv():
+    """A stand-in, whose camera gives two pictures."""
+    reads = iter([(True, astronaut()[..., ::-1])] * 2 + [(False, None)])
+    camera = SimpleNamespace(read=partial(next, reads))
+    return SimpleNamespace(VideoCapture=lambda index: camera)
 
 
 @pytest.fixture
@@ -148,15 +179,31 @@ def test_the_first_page(home, pictures):
     for arguments in commands("README.md", "papermill"):
         run_notebook(arguments)
     assert run_examples("README.md")["person"].hypotheses.shape == (200, 17, 3) and (home / "pose.png").exists()
+    assert (home / "walk.bvh").exists()
     assert list(home.glob("outputs/paper-*/metrics/*/summary.csv"))
 
 
 def test_the_photos_page(home, pictures):
     for arguments in commands("docs/photos.md", "diffpose"):
         run_diffpose(*arguments)
-    assert (home / "results/walk.mp4.mp4").exists() and (home / "results/beach.jpg.png").exists()
-    assert run_examples("docs/photos.md")["frame"].number == 2
+    assert (home / "results/photo.jpg.png").exists() and (home / "results/beach.jpg.png").exists()
+    assert run_examples("docs/photos.md")["frame"].source == "holiday/beach.jpg"
     assert pd.read_csv(home / "walk.csv")["frame"].tolist() == [7]
+
+
+def test_the_video_page(home, sequences, opencv, monkeypatch):
+    for arguments in commands("docs/video.md", "diffpose"):
+        assert "1 person" in run_diffpose(*arguments)
+    written = {path.name for path in home.glob("outputs/predictions/*.*")}
+    assert {f"{name}.{end}" for name in ("walk.mp4", "frames") for end in ("mp4", "png", "json", "csv")} <= written
+    assert (home / "results/walk.mp4.bvh").exists() and (home / "results/walk.mp4.html").exists()
+    *examples, webcam = blocks("docs/video.md", "python")
+    names = {}
+    exec("\n".join(examples), names)
+    assert names["track"].frames.tolist() == [0, 1, 2] and (home / "walk.bvh").exists()
+    monkeypatch.setitem(sys.modules, "cv2", opencv)  # no sooner, or libraries that look for OpenCV would find it
+    exec(webcam, names)
+    assert names["frame"].number == 1 and len(names["frame"].people) == 1
 
 
 def test_the_formats_page():
@@ -245,7 +292,7 @@ def test_retraining_the_shipped_model(home, shared):
     run_notebook(training, **data, **sized, preset="shipped-tuned", start=first)
     assert calibrate[0] == "nbs/calibrate.ipynb"  # it needs a trained model, and runs with the notebooks' tests
     (tuned,), (photos,) = home.glob("outputs/shipped-tuned-*"), shared.glob("photos/*.json")
-    run_notebook(assess, **data, run=tuned, photos=photos, examples=2, clips=1)
+    run_notebook(assess, **data, run=tuned, photos=photos, examples=2)
     assert len(list(home.glob("outputs/assessment/*.csv"))) == 4
 
 
