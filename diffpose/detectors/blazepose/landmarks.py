@@ -96,23 +96,17 @@ class Sighting(Detection):
             and abs(math.remainder(new.angle - old.angle, math.tau)) < _SETTLED_TURN
         )
 
-# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #2d70e7da
+# %% ../../../nbs/api/detectors/blazepose/landmarks.ipynb #f98e0f5b
 _SIDE = 256
 _COCO_CHANNELS = indices(COCO, LAYOUTS["mediapipe33"])
 _MIRRORED_CHANNELS = [_COCO_CHANNELS[twin] for twin in mirrored(COCO)]
 _ALIGNMENT_CHANNELS = [33, 34]
 
 
-def _picture(image: np.ndarray, crop: Crop, mirror: bool) -> np.ndarray:
-    if mirror:  # reversing takes column u to 255 - u, so the cut starts one column later
-        x, y = crop.to_image(np.array([_SIDE / 2 + 1, _SIDE / 2]), _SIDE).tolist()
-        return _picture(image, crop._replace(x=x, y=y), mirror=False)[:, ::-1].copy()
-    return np.asarray(cut(image, crop, _SIDE, extend=True), np.float32) / 255
-
-
 def look(network: Network, image: np.ndarray, crop: Crop, mirror: bool = False) -> Sighting:
     """One pass of the landmark `network` over `crop`. With `mirror` it sees a mirror image, and that is undone."""
-    landmarks, presence, _, logits, metres = network(_picture(image, crop, mirror))
+    picture = np.asarray(cut(image, crop, _SIDE, extend=True), np.float32) / 255
+    landmarks, presence, _, logits, metres = network(picture[:, ::-1].copy() if mirror else picture)
     landmarks = landmarks.reshape(-1, 5)  # x, y, z, and the logits of being visible and of being in the frame
     joints = _MIRRORED_CHANNELS if mirror else _COCO_CHANNELS
     visibility = expit(landmarks[joints, 3])
