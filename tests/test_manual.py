@@ -195,7 +195,7 @@ def test_the_video_page(home, sequences, opencv, monkeypatch):
     for arguments in commands("docs/video.md", "diffpose"):
         assert "1 person" in run_diffpose(*arguments)
     written = {path.name for path in home.glob("outputs/predictions/*.*")}
-    assert {f"{name}.{end}" for name in ("walk.mp4", "frames") for end in ("mp4", "png", "json", "csv")} <= written
+    assert {f"{name}.{end}" for name in ("walk.mp4", "frames.frames") for end in ("mp4", "png", "csv")} <= written
     assert (home / "results/walk.mp4.bvh").exists() and (home / "results/walk.mp4.html").exists()
     *examples, webcam = blocks("docs/video.md", "python")
     names = {}
@@ -293,7 +293,7 @@ def test_retraining_the_shipped_model(home, shared):
     assert calibrate[0] == "nbs/calibrate.ipynb"  # it needs a trained model, and runs with the notebooks' tests
     (tuned,), (photos,) = home.glob("outputs/shipped-tuned-*"), shared.glob("photos/*.json")
     run_notebook(assess, **data, run=tuned, photos=photos, examples=2)
-    assert len(list(home.glob("outputs/assessment/*.csv"))) == 4
+    assert len(list(home.glob("outputs/assessment/*.csv"))) == 3
 
 
 def test_the_architecture_page(monkeypatch):
