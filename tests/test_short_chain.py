@@ -48,7 +48,7 @@ def test_a_hypothesis_does_not_depend_on_the_others():
     torch.testing.assert_close(drawn(6, count=1), drawn(6)[:1])
 
 
-@pytest.mark.parametrize(("steps", "draws"), [(None, 50), (12, 24), (2, 16)])
+@pytest.mark.parametrize(("steps", "draws"), [(None, 50), (16, 26), (2, 16)])
 def test_hypotheses_take_turns_with_their_own_images_candidates(steps, draws, monkeypatch):
     contexts = []
     chain = DDPM.chain

@@ -83,12 +83,13 @@ def check_request(n: int, seed: int) -> None:
     if not isinstance(seed, Integral) or not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed!r}.")
 
-# %% ../../nbs/api/model/model.ipynb #347a3383
+# %% ../../nbs/api/model/model.ipynb #4c7a8dc3
 _LEAST_DRAWS = 16
+_DRAWS_POWER = 1.5
 
 
 def _candidate_draws(n: int, share_of_chain: float) -> int:
-    return min(n, max(_LEAST_DRAWS, ceil(n * share_of_chain)))
+    return min(n, max(_LEAST_DRAWS, ceil(n * share_of_chain**_DRAWS_POWER)))
 
 # %% ../../nbs/api/model/model.ipynb #a4e48ac8
 Sampler = Callable[[Observation, Tensor], Tensor]  # from an observation and noise to poses
