@@ -59,7 +59,7 @@ def _views(cloud: np.ndarray) -> np.ndarray:
     scaled_axes = axes[..., -_AXES:] / np.sqrt(np.maximum(variances[:, None, -_AXES:], _LEAST_STD_MM**2))
     return (scaled_axes.swapaxes(1, 2) @ parts).reshape(-1, count)
 
-# %% ../../nbs/api/prediction/modes.ipynb #a92a0d73
+# %% ../../nbs/api/prediction/modes.ipynb #285cfd1b
 _BIN_WIDTH = 0.2  # standard deviations; a window is three bins
 _BINS = 50
 _LEAST_EVIDENCE = 2.7
@@ -84,14 +84,14 @@ def _size(cloud: np.ndarray) -> int:
     return cloud.shape[-1]
 
 
-def _clearest_valley(cloud: np.ndarray, repeats: float = 1) -> _Valley | None:
+def _clearest_valley(cloud: np.ndarray) -> _Valley | None:
     bins = (_views(cloud) / _BIN_WIDTH + _BINS / 2).clip(0, _BINS - 1).astype(int)
     counts = _window_counts(bins)
     left = np.maximum.accumulate(counts, 1)
     right = np.maximum.accumulate(counts[:, ::-1], 1)[:, ::-1]
     peaks = np.minimum(left, right)
     is_deep = (counts < peaks / 2) & (peaks >= _LEAST_PEAK * _size(cloud))
-    evidence = np.where(is_deep, (peaks - counts) / np.sqrt(repeats * np.maximum(peaks + counts, 1)), 0)
+    evidence = np.where(is_deep, (peaks - counts) / np.sqrt(np.maximum(peaks + counts, 1)), 0)
     line, place = np.unravel_index(evidence.argmax(), evidence.shape)
     if evidence[line, place] < _LEAST_EVIDENCE:
         return None
@@ -99,11 +99,11 @@ def _clearest_valley(cloud: np.ndarray, repeats: float = 1) -> _Valley | None:
     smaller, larger = sorted([cloud[..., is_left], cloud[..., ~is_left]], key=_size)
     return _Valley(evidence[line, place], larger, smaller)
 
-# %% ../../nbs/api/prediction/modes.ipynb #2bfb0722
+# %% ../../nbs/api/prediction/modes.ipynb #b0a83318
 _TRUNK = ("left_hip", "right_hip", "spine", "thorax", "nose", "head", "left_shoulder", "right_shoulder")
 _TRUNK_BONES = [joint - 1 for joint in indices(_TRUNK, JOINTS)]
-_TO_BONES = to_bones(torch.eye(len(JOINTS))).numpy()  # both maps are linear
-_FROM_BONES = from_bones(torch.eye(len(JOINTS) - 1)).numpy()
+_TO_BONES = to_bones(torch.from_numpy(_EACH_JOINT)).numpy()  # both maps are linear
+_FROM_BONES = from_bones(torch.eye(len(JOINTS) - 1, dtype=torch.float32)).numpy()
 _BANDWIDTH = 0.6
 _LEAST_BANDWIDTH_MM = 1
 _MEAN_SHIFT_STEPS = 8
@@ -132,18 +132,15 @@ def _body(cloud: np.ndarray) -> Tensor:
     return torch.from_numpy(_FROM_BONES @ (directions * scales[:, None]))
 
 
-def _likeliest_body(cloud: np.ndarray, repeats: float = 1) -> Tensor:
-    while valley := _clearest_valley(cloud, repeats):
+def _likeliest_body(cloud: np.ndarray) -> Tensor:
+    while valley := _clearest_valley(cloud):
         cloud = valley.larger
     return _body(cloud)
 
 
-def likeliest_body(
-    hypotheses: Tensor,  # (n, 17, 3)
-    repeats: float = 1,  # how many of them come from the same noise, and so count as one in the evidence
-) -> Tensor:
-    """One whole body `(17, 3)`, from the larger side of every valley."""
-    return _likeliest_body(_as_cloud(hypotheses), repeats)
+def likeliest_body(hypotheses: Tensor) -> Tensor:
+    """One whole body `(17, 3)` of `hypotheses` `(n, 17, 3)`, from the larger side of every valley."""
+    return _likeliest_body(_as_cloud(hypotheses))
 
 # %% ../../nbs/api/prediction/modes.ipynb #d344f851
 class Modes(NamedTuple):
