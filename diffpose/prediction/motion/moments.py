@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Moment', 'read_moments']
 
-# %% ../../../nbs/api/prediction/motion/moments.ipynb #ee97aa2c
+# %% ../../../nbs/api/prediction/motion/moments.ipynb #184df0eb
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -25,6 +25,7 @@ from ..lifting import keypoint_camera, keypoint_model, lift_standardised
 from .estimate import LONGEST_GAP
 from .identities import KeypointTracker
 from .sources import is_keypoint_array, keypoint_files, name_of, named_paths
+from .swaps import repair_swaps
 from ..person import Person
 from ..predictor import Predictor
 from ..request import Request
@@ -92,15 +93,33 @@ def _in_range(ordered: list[Keypoints], label: str, fps: float, low: float, high
         raise InputError(f"{label}: it has nobody in that range of time. Its keypoints run {span}.")
     return within
 
-# %% ../../../nbs/api/prediction/motion/moments.ipynb #833fb441
-_HYPOTHESES_PER_BATCH = 2**13
+# %% ../../../nbs/api/prediction/motion/moments.ipynb #56e23181
+_HYPOTHESES_PER_BATCH = 2**12
 
 
-def _lifted(pictures: list[Keypoints], predictor: Predictor, y_axis: str | None) -> Iterator[Person]:
-    """Everyone in `pictures`, in order."""
-    model = keypoint_model(predictor.model)
+def _identified(pictures: list[Keypoints], fps: float) -> list[Keypoints]:
+    if all(picture.is_tracked for picture in pictures):
+        return pictures
+    tracker = KeypointTracker()
+    return [picture._replace(identities=tracker.step(picture.points, picture.frame / fps)) for picture in pictures]
+
+
+def _repaired(pictures: list[Keypoints], fps: float) -> tuple[np.ndarray, np.ndarray]:
+    """The points and scores of everyone in `pictures`, in order."""
     points = np.concatenate([picture.points for picture in pictures])
     scores = np.concatenate([picture.scores for picture in pictures])
+    identities = np.concatenate([picture.identities for picture in pictures])
+    times = np.array([picture.frame / fps for picture in pictures for _ in picture.identities])
+    for identity in np.unique(identities):
+        rows = identities == identity
+        points[rows], scores[rows] = repair_swaps(times[rows], points[rows], scores[rows])
+    return points, scores
+
+
+def _lifted(pictures: list[Keypoints], fps: float, predictor: Predictor, y_axis: str | None) -> Iterator[Person]:
+    """Everyone in `pictures`, in order."""
+    model = keypoint_model(predictor.model)
+    points, scores = _repaired(pictures, fps)
     camera = keypoint_camera(points.reshape(1, -1, 2), pictures[0].image_size, predictor.intrinsics, y_axis)
     size = max(_HYPOTHESES_PER_BATCH // predictor.n, 1)
     for start in range(0, len(points), size):
@@ -121,18 +140,17 @@ def _keypoint_moments(found: Iterable[Keypoints], name: str, request: Request) -
     pictures = _in_range(_in_order(found, label), label, fps, *time_range(options.start, options.end))
     if not pictures:
         return
-    everyone = _lifted(pictures, predictor, keypoint_options.y_axis)
-    tracker = None if all(picture.is_tracked for picture in pictures) else KeypointTracker()
+    pictures = _identified(pictures, fps)
+    everyone = _lifted(pictures, fps, predictor, keypoint_options.y_axis)
     previous = pictures[0].frame
     for picture in progress(pictures, "Lifting", unit="frame", leave=False):
         if picture.frame - previous <= LONGEST_GAP * fps:
             yield from (Moment(number, number / fps, []) for number in range(previous + 1, picture.frame))
         previous = picture.frame
         time = picture.frame / fps
-        identities = tracker.step(picture.points, time) if tracker else picture.identities
         people = [
             replace(person, identity=identity, source=name, frame=picture.frame, time=time)
-            for identity, person in zip(identities, islice(everyone, len(identities)))
+            for identity, person in zip(picture.identities, islice(everyone, len(picture.identities)))
         ]
         yield Moment(picture.frame, time, people)
 

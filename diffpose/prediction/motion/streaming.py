@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['stream_motion']
 
-# %% ../../../nbs/api/prediction/motion/streaming.ipynb #67e78376
+# %% ../../../nbs/api/prediction/motion/streaming.ipynb #8a854230
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -19,11 +20,22 @@ from .estimate import Subject
 from .moments import Moment
 from ..person import Frame, Person
 from ..request import MotionOptions
+from ..track import Track
 from ..tracking import MEMORY_SECONDS
 from ...support.errors import InputError
 
-# %% ../../../nbs/api/prediction/motion/streaming.ipynb #f44f3098
+# %% ../../../nbs/api/prediction/motion/streaming.ipynb #c78c23b2
 _PAST_SECONDS = 1.0
+_FADE_SECONDS = 0.3
+
+
+def _continuing(track: Track, last: Person | None) -> Track:
+    """`track`, with a path that starts at the position of `last` if that is its first frame."""
+    if last is None or last.frame != track.frames[0]:
+        return track
+    fade = ((track.times[0] - track.times) / _FADE_SECONDS).exp().float()
+    jump = (last.position - track.positions[0]).nan_to_num()
+    return replace(track, positions=track.positions + fade[:, None] * jump)
 
 
 class _Window:
@@ -36,6 +48,7 @@ class _Window:
         self._main: int | None = None
         self._moments: list[Moment] = []
         self._released = 0  # how many of them have been handed out
+        self._last: dict[int, Person] = {}  # the people of the latest of those, by identity
 
     def add(self, moment: Moment) -> Iterator[Frame]:
         """Take the next frame, and hand out those that are due."""
@@ -50,18 +63,25 @@ class _Window:
         times = np.array([moment.time for moment in self._moments])
         numbers = np.array([moment.number for moment in self._moments])
         block = slice(self._released, bisect_right(times, until))
-        people: dict[int, list[Person]] = {number: [] for number in numbers[block].tolist()}
-        for subject in self._shown():
-            if (track := subject.track(numbers, times, self._options.smoothing, block)) is not None:
-                for person in track.people():
-                    people[person.frame].append(deepcopy(person))  # one who is kept does not keep the whole block
+        people = self._people(numbers, times, block)
         for number, time, _, _, picture in self._moments[block]:
+            self._last = {person.identity: person for person in people[number]}
             yield Frame(people[number], self._name, picture.image if picture else None, number, time)
         self._moments[block] = [moment._replace(picture=None) for moment in self._moments[block]]
         dropped = bisect_left(times, until - _PAST_SECONDS, hi=block.stop)
         del self._moments[:dropped]
         self._released = block.stop - dropped
         self._forget(until)
+
+    def _people(self, numbers: np.ndarray, times: np.ndarray, block: slice) -> dict[int, list[Person]]:
+        """Those in each frame of `block`, and in the one before it."""
+        part = slice(max(block.start - 1, 0), block.stop)
+        people: dict[int, list[Person]] = {number: [] for number in numbers[part].tolist()}
+        for subject in self._shown():
+            if (track := subject.track(numbers, times, self._options.smoothing, part)) is not None:
+                for person in _continuing(track, self._last.get(track.identity)).people():
+                    people[person.frame].append(deepcopy(person))  # one who is kept does not keep the whole block
+        return people
 
     def _shown(self) -> list[Subject]:
         """Everyone; or the main person, who stays so until they are forgotten."""
