@@ -160,3 +160,12 @@ def test_a_rate_is_that_of_each_video_in_a_folder(predict, home, out):
 def test_a_refusal_writes_nothing(predict, home, out, options, message):
     assert message in predict(saved(home / "walk.npy", KEYPOINTS), *options, status=1)
     assert not list(out.glob("walk*"))
+
+
+def test_a_video_that_is_cut_short_keeps_its_motion_and_one_of_nobody_its_tables(predict, home, out):
+    broken = film(home / "cut.mp4", [np.roll(PHOTO, shift, 1) for shift in range(16)], "mpeg4", movflags="faststart")
+    broken.write_bytes(broken.read_bytes()[: broken.stat().st_size * 3 // 4])
+    assert "cut short" in predict(broken, "--box", BOX, "--formats", "bvh,html", status=1)
+    empty = film(home / "empty.mp4", [0 * PHOTO] * 2)
+    assert "no person found" in predict(empty, "--finder", "blazepose", "--formats", "csv,overlay,plot,bvh")
+    assert listing(out) == ["cut.mp4.bvh", "cut.mp4.html", "empty.mp4.csv", "empty.mp4.mp4"]

@@ -18,7 +18,7 @@ from .track_files import TRACK_FORMATS, save_tracks
 from ..support.errors import InputError, check_choice
 from ..support.files import refuse_to_overwrite
 
-# %% ../../nbs/api/prediction/export.ipynb #879281ca
+# %% ../../nbs/api/prediction/export.ipynb #388c5592
 _Kind = TypeVar("_Kind")
 
 
@@ -31,7 +31,10 @@ def _all_of(kind: type[_Kind], results: Iterable[object], path: Path) -> Iterato
 
 def _save_people(people: Iterable[Person], path: Path, overwrite: bool) -> None:
     file_format = path.suffix.lower().removeprefix(".")
-    check_choice("format", file_format, WRITERS)
+    if file_format not in WRITERS:
+        raise InputError(
+            f"{path}: people are saved as {', '.join(WRITERS)}. This format needs one of `diffpose.track`'s tracks."
+        )
     with WRITERS[file_format](path, overwrite) as add:
         for person in people:
             add(Frame([person], person.source))

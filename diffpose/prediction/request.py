@@ -18,7 +18,7 @@ from .motion.curves import SMOOTHING_SECONDS
 from .predictor import Predictor
 from ..support.errors import InputError
 
-# %% ../../nbs/api/prediction/request.ipynb #a1faefcb
+# %% ../../nbs/api/prediction/request.ipynb #f18de878
 LAG_SECONDS = 0.5
 _MOST_SMOOTHING = 10  # seconds
 
@@ -41,6 +41,9 @@ class MotionOptions:
             raise InputError(f"Smoothing must be a number of seconds from 0 to 10, not {self.smoothing!r}.")
         if not (isinstance(self.lag, Real) and float(self.lag) >= 0):
             raise InputError(f"lag must be a number of seconds from 0 up, not {self.lag!r}.")
+        for name in ("fps", "start", "end", "smoothing", "lag"):  # a rate may be a fraction, or single precision
+            if (number := getattr(self, name)) is not None:
+                object.__setattr__(self, name, float(number))
 
 # %% ../../nbs/api/prediction/request.ipynb #2093b715
 class Request(NamedTuple):

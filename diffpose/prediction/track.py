@@ -48,7 +48,7 @@ def _own_memory(value: Any) -> Any:
     is_view = isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
     return value.clone() if is_view else value
 
-# %% ../../nbs/api/prediction/track.ipynb #eee653fa
+# %% ../../nbs/api/prediction/track.ipynb #19130f3d
 @dataclass(frozen=True, eq=False, repr=False)
 class Track:
     """One person through time. Lengths are in millimetres and camera axes."""
@@ -142,8 +142,9 @@ class Track:
         return len(self.frames)
 
     def __repr__(self) -> str:
+        frames = "1 frame" if len(self) == 1 else f"{len(self)} frames"
         span = f" from {self.times[0]:.2f} to {self.times[-1]:.2f} s" if len(self) else ""
-        return f"Track(person {self.identity}, {len(self)} frames{span}, {len(self.hypotheses)} hypotheses)"
+        return f"Track(person {self.identity}, {frames}{span}, {len(self.hypotheses)} hypotheses)"
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: _own_memory(getattr(self, field.name)) for field in fields(self)}

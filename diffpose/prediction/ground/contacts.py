@@ -68,11 +68,13 @@ def _seen(track: Track, joints: list[int]) -> np.ndarray:
         pixels[seen, joint] = median_filter(pixels[seen, joint], (size, 1), mode="nearest")
     return pixels
 
-# %% ../../../nbs/api/prediction/ground/contacts.ipynb #33e66564
+# %% ../../../nbs/api/prediction/ground/contacts.ipynb #227255cd
 _MAX_SPEED = 400  # mm/s in the picture
 _MAX_3D_SPEED = 1200
 _MAX_CREEP = 60  # mm in the picture, from a footfall's mean
-_PAUSE = 0.1  # s: a foot that is lost or jitters for less stays planted, and one that has crept is free for so long
+# s: a foot that is lost or jitters for less stays planted, and one that has crept is free for so long. It is no whole
+# number of frames at any usual rate, so that rounding does not decide.
+_PAUSE = 0.105
 _MIN_SECONDS = 0.19  # longer than the running median, which makes a foot seem still where it turns round
 
 

@@ -140,7 +140,7 @@ def fit_path(times: np.ndarray, evidence: list[Evidence], guess: np.ndarray) -> 
         path = _solve_blocks(blocks, pulls + seconds[:, 0] * guess / _GUESS_SD**2)
     return path
 
-# %% ../../../nbs/api/prediction/ground/path.ipynb #0a09623d
+# %% ../../../nbs/api/prediction/ground/path.ipynb #633a6d0c
 DISTANCE_SD = 0.04  # of the distance, as the apparent size tells it
 _BEARING_SD = 20  # mm at the person
 _MEDIAN_FRAMES = 5
@@ -173,6 +173,6 @@ def follow_path(
 ) -> Tensor:
     """The pelvis's smooth path from the camera, `(T, 3)`; NaN without `intrinsics`."""
     if intrinsics is None:
-        return torch.full((len(times), 3), torch.nan)
+        return poses.new_full((len(times), 3), torch.nan)
     located = locate_pelvis(poses, keypoints, scores, intrinsics)
     return torch.from_numpy(smooth_path(times.double().numpy(), located)).float()

@@ -23,8 +23,9 @@ def acceleration(times: np.ndarray, curves: np.ndarray) -> np.ndarray:
     before, middle, after = _second_difference(times)[..., None, None]
     return before * curves[:-2] + middle * curves[1:-1] + after * curves[2:]
 
-# %% ../../../nbs/api/prediction/motion/spline.ipynb #584f2798
+# %% ../../../nbs/api/prediction/motion/spline.ipynb #72f13de6
 _DRAG = 1e-6
+_MOST_STIFFNESS = 1e11  # in weights: more would drown them in rounding, as between frames that come in a burst
 
 
 def fit_spline(
@@ -44,6 +45,7 @@ def fit_spline(
     if count > 2:
         coefficients = _second_difference(times)[..., None]
         penalty = stiffness * (times[2:] - times[:-2])[:, None] / 2
+        penalty = np.minimum(penalty, _MOST_STIFFNESS * weights.max(0) / coefficients[1] ** 2)
         for row in range(3):
             for column in range(row + 1):
                 bands[row - column, column : count - 2 + column] += penalty * coefficients[row] * coefficients[column]
