@@ -25,7 +25,7 @@ def test_a_mirror_image_gives_the_mirrored_pose(detector):
     (flipped,) = Predictor(flipped_box, detector=detector).photo(PHOTO[:, ::-1]).people
     flipped_back = flipped.pose[mirrored(JOINTS)] * torch.tensor([-1, 1, 1])
     apart = (plain.pose - flipped_back)[LIMB_JOINTS].norm(dim=-1).mean()
-    assert apart < plain.spread[LIMB_JOINTS].mean() / 4, (apart, plain.spread.mean())
+    assert apart < plain.spread[LIMB_JOINTS].mean() / 4
 
 
 @pytest.mark.parametrize("n", [1, 11])

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Look', 'ensemble']
 
-# %% ../../../nbs/api/detectors/blazepose/ensembling.ipynb #32d79d19
+# %% ../../../nbs/api/detectors/blazepose/ensembling.ipynb #c3053cc9
+import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
@@ -43,13 +44,15 @@ def _look_around(look: Look, crop: Crop) -> Sighting:
     ]
     return merge(sightings, crop)
 
-# %% ../../../nbs/api/detectors/blazepose/ensembling.ipynb #4c84f130
+# %% ../../../nbs/api/detectors/blazepose/ensembling.ipynb #c5c4046d
 _GOOD_MERIT = 0.6
+_UPRIGHT_BONUS = 0.05
 
 
 def ensemble(look: Look, starts: Sequence[Crop], merit: Callable[[Sighting], float]) -> Sighting:
     """The views around the best of the fixed points that `starts` lead to. `merit` is a clarity, perhaps discounted."""
     best = _converge(look, starts[0])
     if merit(best) < _GOOD_MERIT:
-        best = max([best, *(_converge(look, start) for start in starts[1:])], key=merit)
+        ends = [best, *(_converge(look, start) for start in starts[1:])]
+        best = max(ends, key=lambda seen: merit(seen) + _UPRIGHT_BONUS * math.cos(seen.next_crop.angle))
     return _look_around(look, best.next_crop)
