@@ -120,8 +120,8 @@ def test_a_pickled_person_is_small_and_whole(way):
     person = {
         "photo": lambda: diffpose.predict(data.astronaut())[0],
         "video": lambda: video([PHOTO] * 3)[1].people[0],
-        "batch": lambda: diffpose.lift(KEYPOINTS)[7],
-        "loaded": lambda: diffpose.lift(KEYPOINTS[0], model=diffpose.load(device="cpu")),
+        "batch": lambda: diffpose.lift(KEYPOINTS, layout="coco17")[7],
+        "loaded": lambda: diffpose.lift(KEYPOINTS[0], layout="coco17", model=diffpose.load(device="cpu")),
     }[way]()
     pickled = pickle.dumps(person)
     assert len(pickled) < SMALL
@@ -133,7 +133,7 @@ def test_a_pickled_person_is_small_and_whole(way):
 
 
 def test_a_changed_person_has_no_stale_values():
-    person = diffpose.lift(KEYPOINTS[0])
+    person = diffpose.lift(KEYPOINTS[0], layout="coco17")
     spread = person.spread
     with pytest.raises(dataclasses.FrozenInstanceError):
         person.hypotheses = 2 * person.hypotheses

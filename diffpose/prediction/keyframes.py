@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_LAG', 'Analysed', 'analyse']
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #ef93d0a9
+# %% ../../nbs/api/prediction/keyframes.ipynb #e0f70e7c
+import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..camera import Camera
 from ..detectors.base import Detection
@@ -25,7 +27,8 @@ from .predictor import Predictor, liftable
 from ..support.errors import InputError
 from ..support.threads import worker
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #c8432ccc
+# %% ../../nbs/api/prediction/keyframes.ipynb #688df8db
+_SEEN = 0.5  # a score; a joint out of view jumps about
 _SLOW = 0.6  # crop sides a second
 _FAST = 2.5
 _SLOW_GAP = 1 / 14  # seconds
@@ -38,12 +41,13 @@ def _longest_gap(before: dict[int, Detection], after: dict[int, Detection], seco
     speed = 0.0
     for identity in before.keys() & after.keys():
         moves = np.linalg.norm(after[identity].keypoints.numpy() - before[identity].keypoints.numpy(), axis=1)
-        speed = max(speed, np.sort(moves)[-2] / after[identity].crop.size / seconds)
+        is_seen = torch.minimum(before[identity].scores, after[identity].scores).numpy() >= _SEEN
+        speed = max(speed, np.sort(moves * is_seen)[-2] / after[identity].crop.size / seconds)
     if speed > _FAST:
         return _FAST_GAP
     return _SLOW_GAP if speed < _SLOW and before.keys() == after.keys() else _USUAL_GAP
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #a8721575
+# %% ../../nbs/api/prediction/keyframes.ipynb #ebfd579e
 _MOST_HELD = 16  # frames, in any one stage
 
 
@@ -59,7 +63,8 @@ class _Tracked(NamedTuple):
 class _Chooser:
     """Takes every frame in order, and tracks people through some of them."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, gap_limit: float) -> None:
+        self._gap_limit = gap_limit
         self._predictor = predictor
         self._tracker = predictor.tracker()
         self._cuts = CutDetector()
@@ -76,7 +81,7 @@ class _Chooser:
         if before is None or self._analysed is None:
             return self.flush()
         next_time = frame.time + (frame.time - before.time)
-        is_due = next_time - self._analysed.time > self._gap or len(self._waiting) == _MOST_HELD
+        is_due = next_time - self._analysed.time > min(self._gap, self._gap_limit) or len(self._waiting) == _MOST_HELD
         return self.flush() if is_due else []
 
     def flush(self) -> list[_Tracked]:
@@ -154,14 +159,19 @@ class _Drawer:
                 frame = Frame(list(islice(people, len(detections))), self._name, None, picture.number, picture.time)
                 yield Analysed(picture, frame.labelled().people, shot)
 
-# %% ../../nbs/api/prediction/keyframes.ipynb #6d5a65ae
+# %% ../../nbs/api/prediction/keyframes.ipynb #b315d365
 MAX_LAG = 4 * _MOST_HELD  # frames: those queued, those that wait to be chosen, and a batch of up to twice as many
 
 
-def analyse(frames: Iterable[VideoFrame], predictor: Predictor, name: str = "") -> Generator[Analysed, None, None]:
+def analyse(
+    frames: Iterable[VideoFrame],
+    predictor: Predictor,
+    name: str = "",
+    gap_limit: float = math.inf,  # seconds between analysed frames; 0 analyses them all
+) -> Generator[Analysed, None, None]:
     """An item for every frame, in order. If `frames` break off with an `InputError`, it follows the last."""
     threads = predictor.threads()
-    chooser = _Chooser(predictor)
+    chooser = _Chooser(predictor, gap_limit)
     drawer = _Drawer(predictor, name)
     queued: deque[Future[list[Analysed]]] = deque()
     errors: list[InputError] = []

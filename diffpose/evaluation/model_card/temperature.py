@@ -19,7 +19,7 @@ from ...prediction.person import COVERAGE
 from ...prediction.predictor import Predictor
 from ...support.errors import InputError
 
-# %% ../../../nbs/api/evaluation/model_card/temperature.ipynb #2799dd7e
+# %% ../../../nbs/api/evaluation/model_card/temperature.ipynb #96f59056
 class _CachedDetector(Detector):
     """Looks at each picture once, however many temperatures are tried."""
 
@@ -32,7 +32,7 @@ class _CachedDetector(Detector):
     def detect(self, image: np.ndarray, boxes: np.ndarray | None = None) -> list[Detection]:
         key = sha256(image.tobytes()).digest()
         if key not in self.seen:
-            self.seen[key] = self.detector.detect(image, boxes)
+            self.seen[key] = self.detector.refine(image, self.detector.detect(image, boxes))
         return self.seen[key]
 
 # %% ../../../nbs/api/evaluation/model_card/temperature.ipynb #ad01e724

@@ -70,7 +70,7 @@ def _match(reference: _Look, look: _Look) -> tuple[np.ndarray, np.ndarray]:
     is_clear = correlations.max(1) > _MIN_PEAK
     return is_clear & is_near, is_clear & ~is_near
 
-# %% ../../../nbs/api/prediction/ground/watch.ipynb #a8fb3bd9
+# %% ../../../nbs/api/prediction/ground/watch.ipynb #79122448
 _INTERVAL = 0.5  # s between looks
 _SECOND_LOOK = 0.25  # s after one that has changed
 _MIN_TILES = 4
@@ -94,9 +94,13 @@ class CameraWatch:
         """Whether the camera has moved so far. A view that was only blocked for a while counts as fixed again."""
         return self._has_moved or self._changed_looks >= _CHANGED_LOOKS
 
+    def is_due(self, time: float) -> bool:
+        """Whether `see` would look at a frame at `time`."""
+        return not self._has_moved and time >= self._next_look
+
     def see(self, image: np.ndarray, time: float, people_keypoints: Sequence[Tensor | np.ndarray]) -> None:
         """Take note of an RGB uint8 `image`, in which each person has keypoints `(J, 2)`, NaN if unknown."""
-        if self._has_moved or time < self._next_look:
+        if not self.is_due(time):
             return
         self._next_look = time + _INTERVAL
         look = _look(image, people_keypoints)

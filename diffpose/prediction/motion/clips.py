@@ -38,7 +38,7 @@ def gather(subjects: dict[int, Subject], moment: Moment) -> None:
             subjects[person.identity] = Subject(person, PICTURE_NARROWING if moment.picture else 1)
         subjects[person.identity].add(person)
 
-# %% ../../../nbs/api/prediction/motion/clips.ipynb #384f270e
+# %% ../../../nbs/api/prediction/motion/clips.ipynb #416307bf
 def _shot_tracks(moments: Iterable[Moment], request: Request, timeline: dict[int, float]) -> list[Track]:
     """The tracks of one shot, the most prominent first. Its frames' times are added to `timeline`."""
     subjects: dict[int, Subject] = {}
@@ -48,7 +48,7 @@ def _shot_tracks(moments: Iterable[Moment], request: Request, timeline: dict[int
     for moment in moments:
         times[moment.number] = moment.time
         gather(subjects, moment)
-        if moment.picture and moment.people is not None:
+        if moment.picture and moment.people is not None and watch.is_due(moment.time):
             image = moment.picture.image
             watch.see(image, moment.time, [person.keypoints for person in moment.people])
             focal_doubt = request.predictor.camera(image, moment.picture.lens).focal_doubt

@@ -42,7 +42,7 @@ class Moment(NamedTuple):
     shot: int = 0  # rises at each cut
     picture: VideoFrame | None = None  # keypoints have none
 
-# %% ../../../nbs/api/prediction/motion/moments.ipynb #2acead55
+# %% ../../../nbs/api/prediction/motion/moments.ipynb #1e3cc9ac
 _SHORTEST_SIDE = 8  # pixels
 _LONGEST_LABEL = 30  # characters
 
@@ -71,7 +71,7 @@ def _picture_moments(source: Any, request: Request) -> Iterator[Moment]:
         frames = _with_progress(frames, paths[0], is_whole=options.start is None and options.end is None)
     else:
         frames = _real_pictures(frames)
-    for picture, people, shot in analyse(frames, request.predictor, name_of(source)):
+    for picture, people, shot in analyse(frames, request.predictor, name_of(source), request.motion.smoothing):
         yield Moment(picture.number, picture.time, people, shot, picture)
 
 # %% ../../../nbs/api/prediction/motion/moments.ipynb #77939adb
