@@ -256,7 +256,7 @@ _FAST = Config(
     optimiser=Optimiser("muon", 2000, batch_size=256, learning_rate=4e-3, decay=True, weight_decay=0.01, average=0),
 )
 
-# %% ../nbs/api/config.ipynb #6881a63c
+# %% ../nbs/api/config.ipynb #a2499f66
 _ONE_STEP = _FAST.change(sampling_steps=1, attention_layers=0, blocks=3)
 _HOUR = _ONE_STEP.change(
     preset="fast-hour", embedding_blocks=3, embedding_width=384, batch_size=1024, steps=9000, variety=0.7
@@ -267,7 +267,7 @@ _SHIPPED = _FAST.change(
     sources=SOURCES,
     embedding_blocks=4,
     embedding_width=384,
-    steps=7000,
+    steps=14_000,
     batch_size=1024,
     weight_decay=0.03,
     rendered_share=0.07,

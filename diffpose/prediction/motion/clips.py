@@ -27,8 +27,8 @@ from ..track import Track
 from ...support.errors import InputError
 from ...support.progress import say
 
-# %% ../../../nbs/api/prediction/motion/clips.ipynb #0a37e539
-PICTURE_NARROWING = 0.6
+# %% ../../../nbs/api/prediction/motion/clips.ipynb #8072ade3
+PICTURE_NARROWING = 0.5
 
 
 def gather(subjects: dict[int, Subject], moment: Moment) -> None:

@@ -73,8 +73,8 @@ def _wandering(residuals: np.ndarray, time: float) -> np.ndarray:
     cos, sin = np.float32((1 - LASTING_SHARE) ** 0.5) * np.array([np.cos(angle), np.sin(angle)], np.float32)
     return LASTING_SHARE**0.5 * residuals + cos * old + sin * new
 
-# %% ../../../nbs/api/prediction/motion/curves.ipynb #3b06da09
-SCATTER_GAIN = 5.0
+# %% ../../../nbs/api/prediction/motion/curves.ipynb #fab9de0e
+SCATTER_GAIN = 5.5
 _MOST_SCATTER = 0.25
 _SCATTER_SECONDS = 0.3
 _GAP_SECONDS = 0.15  # this far from a keyframe, the variance has doubled
