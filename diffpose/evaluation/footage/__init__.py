@@ -165,7 +165,7 @@ class FootageScores(NamedTuple):
         """A row for each attempt."""
         labels = [(each.clip.set, each.method, each.clip.name) for each in self.attempts]
         index = pd.MultiIndex.from_tuples(labels, names=["set", "method", "clip"])
-        return pd.DataFrame([each.scores() for each in self.attempts], index, _COLUMNS)
+        return pd.DataFrame([each.scores() for each in self.attempts], index, _COLUMNS, dtype=float)
 
     @property
     def summary(self) -> pd.DataFrame:
