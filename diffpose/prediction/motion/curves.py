@@ -10,6 +10,7 @@ __all__ = ['SMOOTHING_SECONDS', 'LASTING_SHARE', 'WANDER_SECONDS', 'SCATTER_GAIN
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from scipy.ndimage import gaussian_filter1d
 
 from .evidence import Evidence, Keyframe
@@ -124,7 +125,8 @@ def draw_motions(
     )
     residuals *= scales[near, :, None, None]
     weights = _carrying_weights(evidence.times[near], times)
-    directions = np.tensordot(weights, residuals, 1)
+    # In torch, since the threads of NumPy's BLAS would spin on the detector's cores long after.
+    directions = torch.tensordot(torch.from_numpy(weights), torch.from_numpy(residuals), 1).numpy()
     directions += motion[..., None]
     directions /= np.sqrt(np.einsum("tbcn,tbcn->tbn", directions, directions))[:, :, None].clip(1e-9)
     if flipped := round(evidence.doubt * directions.shape[-1]):

@@ -23,6 +23,7 @@ from ..request import MotionOptions
 from ..track import Track
 from ..tracking import MEMORY_SECONDS
 from ...support.errors import InputError
+from ...support.threads import torch_threads
 
 # %% ../../../nbs/api/prediction/motion/streaming.ipynb #c78c23b2
 _PAST_SECONDS = 1.0
@@ -63,7 +64,8 @@ class _Window:
         times = np.array([moment.time for moment in self._moments])
         numbers = np.array([moment.number for moment in self._moments])
         block = slice(self._released, bisect_right(times, until))
-        people = self._people(numbers, times, block)
+        with torch_threads(1):  # a block is small, and the detector keeps the other cores busy
+            people = self._people(numbers, times, block)
         for number, time, _, _, picture in self._moments[block]:
             self._last = {person.identity: person for person in people[number]}
             yield Frame(people[number], self._name, picture.image if picture else None, number, time)
