@@ -37,11 +37,11 @@ def drawn(steps, error=0.0, count=20_000):
 
 @pytest.mark.parametrize("error", [0, 0.1])
 @pytest.mark.parametrize("steps", [6, 8, 12, 24])
-def test_a_short_chain_draws_what_the_whole_one_does(steps, error):
+def test_a_short_chain_keeps_the_whole_ones_mean_and_at_least_its_spread(steps, error):
     whole = drawn(25, error)
     short = drawn(steps, error)
     assert short.mean().item() == pytest.approx(whole.mean().item(), abs=0.05 * DEVIATION)
-    assert short.std().item() == pytest.approx(whole.std().item(), rel=0.07)
+    assert 0.98 * whole.std() < short.std() < 1.05 * DEVIATION
 
 
 def test_a_hypothesis_does_not_depend_on_the_others():

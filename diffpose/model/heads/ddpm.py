@@ -9,6 +9,7 @@ __all__ = ['CLIP', 'ddpm_strides', 'DDPM']
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
@@ -19,14 +20,13 @@ from .schedule import CLEAN, CosineSchedule
 
 # %% ../../../nbs/api/model/heads/ddpm.ipynb #5062671a
 _START_PERCENT = 92
-_STRIDE_POWER = 1.4  # 1 would space the steps evenly
 
 
 def ddpm_strides(trained_steps: int, count: int) -> list[tuple[int, int]]:
     """Each step that a chain of `count` visits, the noisiest first, with the one that it goes to."""
-    span = max(count, trained_steps * _START_PERCENT // 100)
-    visited = [max(left, round(span * (left / count) ** _STRIDE_POWER)) - 1 for left in range(count, -1, -1)]
-    return list(pairwise(visited))
+    first = max(count, trained_steps * _START_PERCENT // 100) - 1
+    visited = np.linspace(first, first // count**2, count).round().astype(int).tolist()
+    return list(pairwise([*visited, CLEAN]))
 
 # %% ../../../nbs/api/model/heads/ddpm.ipynb #a23bd638
 CLIP = 30.0
