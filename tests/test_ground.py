@@ -190,6 +190,16 @@ def test_hypotheses_swing_with_the_legs_and_keep_their_knees():
         torch.testing.assert_close(lengths(placed.poses).norm(dim=-1), lengths(rocking).norm(dim=-1))
 
 
+def test_placing_in_place_gives_the_same_hypotheses_without_a_copy():
+    walk = simulate_walk()
+    rocking = turn(walk.poses, "x", 0.1 * (7 * walk.times.float()).sin())
+    given_track = replace(walk, poses=rocking, hypotheses=torch.stack([rocking, 1.1 * rocking]))
+    [copied] = place_on_ground([given_track])
+    [placed] = place_on_ground([given_track], in_place=True)
+    assert placed.hypotheses is given_track.hypotheses
+    assert placed.hypotheses.equal(copied.hypotheses)
+
+
 def tiled_floor(track):
     """A drawing of square tiles on the floor of `track`."""
     across = torch.nn.functional.normalize(torch.linalg.cross(track.up, torch.tensor([1.0, 0, 1])), dim=0)

@@ -48,14 +48,14 @@ def _followed(track: Track) -> Track:
 
 
 def _with_lens(track: Track, intrinsics: Intrinsics) -> Track:
-    """A followed `track`, through a lens that differs in its focal length."""
+    """A followed `track`, through a lens that differs in its focal length. Its hypotheses are turned in place."""
     if track.intrinsics is None or track.intrinsics == intrinsics or track.positions.isnan().any():
         return track
     rays = track.positions.double().numpy()
     turns = _turns_between(rays, rays * [1, 1, intrinsics.fx / track.intrinsics.fx])
-    return _followed(
-        replace(track, poses=track.poses @ turns, hypotheses=track.hypotheses @ turns, intrinsics=intrinsics)
-    )
+    for motion in track.hypotheses:
+        motion.copy_(motion @ turns)
+    return _followed(replace(track, poses=track.poses @ turns, intrinsics=intrinsics))
 
 # %% ../../../nbs/api/prediction/ground/placing.ipynb #1e3f39ff
 _FOOTHOLD_SECONDS = 0.25
@@ -102,18 +102,18 @@ def _faded(times: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def _swing_legs(track: Track, anchors: np.ndarray) -> Track:
+    """`track` with its ankles swung towards `anchors`. Its hypotheses are changed in place."""
     poses = track.poses.clone()
-    hypotheses = track.hypotheses.clone()
     for side, (hip, knee, ankle) in enumerate(zip(HIPS, KNEES, ANKLES)):
         offsets = _faded(track.times.numpy(), anchors[:, side] - (poses[:, ankle] + track.positions).numpy())
         offsets *= _MAX_CORRECTION / np.linalg.norm(offsets, axis=1, keepdims=True).clip(_MAX_CORRECTION)
         leg = (poses[:, ankle] - poses[:, hip]).double().numpy()
         turns = _turns_between(leg, leg + offsets)
-        for bodies in (poses[None], hypotheses):
+        for bodies in (poses[None], track.hypotheses):
             for joint in (knee, ankle):
                 turned = torch.einsum("nti,tij->ntj", bodies[:, :, joint] - bodies[:, :, hip], turns)
                 bodies[:, :, joint] = bodies[:, :, hip] + turned
-    return replace(track, poses=poses, hypotheses=hypotheses)
+    return replace(track, poses=poses)
 
 # %% ../../../nbs/api/prediction/ground/placing.ipynb #3fc9bd56
 _ANKLE_HEIGHT = 0.09  # above the floor, in lengths of the leg
@@ -140,10 +140,13 @@ def place_on_ground(
     tracks: list[Track],  # of one shot by a fixed camera
     lines: Lines | None = None,  # the scene's, from `CameraWatch.lines`
     focal_doubt: float = 0.0,  # the `Camera`'s; above 0, `lines` may refine the tracks' `intrinsics`
+    in_place: bool = False,  # reuse the given hypotheses' memory, which is gigabytes for a long video
 ) -> list[Track]:
     """The tracks with `positions`, `up`, `floor` and `contacts`, and with legs that keep planted feet in place."""
     if not tracks:
         return []
+    if not in_place:
+        tracks = [replace(track, hypotheses=track.hypotheses.clone()) for track in tracks]
     tracks = [_followed(track) for track in tracks]
     intrinsics = tracks[0].intrinsics
     scene = read_scene(lines, intrinsics, focal_doubt) if lines and intrinsics else None

@@ -59,7 +59,7 @@ def _shot_tracks(moments: Iterable[Moment], request: Request, timeline: dict[int
     tracks = [track for subject in kept if (track := subject.track(*shot, request.motion.smoothing)) is not None]
     if watch.moved:
         return [replace(track, camera_moved=True) for track in tracks]
-    return place_on_ground(tracks, watch.lines(), focal_doubt)
+    return place_on_ground(tracks, watch.lines(), focal_doubt, in_place=True)
 
 # %% ../../../nbs/api/prediction/motion/clips.ipynb #e9178895
 class Clip(NamedTuple):
