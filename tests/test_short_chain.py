@@ -44,6 +44,12 @@ def test_a_short_chain_keeps_the_whole_ones_mean_and_at_least_its_spread(steps, 
     assert 0.98 * whole.std() < short.std() < 1.05 * DEVIATION
 
 
+@pytest.mark.parametrize("error", [0, 0.1])
+@pytest.mark.parametrize("steps", [12, 24])
+def test_with_short_strides_the_spread_is_the_whole_chains(steps, error):
+    assert drawn(steps, error).std().item() == pytest.approx(drawn(25, error).std().item(), rel=0.07)
+
+
 def test_a_hypothesis_does_not_depend_on_the_others():
     torch.testing.assert_close(drawn(6, count=1), drawn(6)[:1])
 
